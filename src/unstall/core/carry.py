@@ -1,0 +1,80 @@
+"""The reasoning that goes back to the model: defused, without repetition, and within a limit."""
+
+import re
+
+# Text that a chat template or a tokenizer would take for structure.
+_SPECIAL = re.compile(
+    r"</?(?:[\w-]+:)?(?:think|thinking|thought|tool_calls?|tool_response|s|bos|eos|start_of_turn|end_of_turn)>"
+    r"|<[|\uff5c][^\s<>]{1,60}>|<[^\s<>|]{1,60}\|>"
+    r"|\[/?(?:INST|THINK|SYSTEM_PROMPT|TOOL_CALLS|TOOL_RESULTS|AVAILABLE_TOOLS|gMASK)\]",
+    re.IGNORECASE,
+)
+_GAP = "\n[...]\n"
+_LOOP_CHARS = 256  # A repetition shorter than this may be meant, like a rule or a row of zeros.
+_LONGEST_PERIOD = 4000
+_PROBE = 32
+
+
+class Carry:
+    """Reasoning, accumulated over the attempts of a turn."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._thoughts: list[str] = []
+
+    def add(self, reasoning: str, *, halve: bool = False) -> None:
+        if not self._limit:
+            return
+        # Trimmed loosely first, so that the work on endless reasoning is bounded.
+        text = _without_loops(defused(trimmed(reasoning, 4 * self._limit))).strip()
+        if halve:
+            text = text[(len(text) + 1) // 2 :]
+        junk = len(set(text)) < 2 or not any(map(str.isalnum, text))
+        if not junk and not any(text in earlier for earlier in self._thoughts):
+            self._thoughts = [earlier for earlier in self._thoughts if earlier not in text] + [text]
+
+    def __str__(self) -> str:
+        seen: set[str] = set()
+        paragraphs = []
+        for paragraph in "\n\n".join(self._thoughts).split("\n\n"):
+            if len(paragraph) < 80 or paragraph not in seen:
+                paragraphs.append(paragraph)
+                seen.add(paragraph)
+        return trimmed("\n\n".join(paragraphs), self._limit)
+
+
+def defused(text: str) -> str:
+    # A space, not nothing: what stood on either side must not join into a new tag.
+    return _SPECIAL.sub(" ", text)
+
+
+def trimmed(text: str, limit: int) -> str:
+    """The start, which sets out the problem, and mostly the end, which is where the work stands."""
+    if len(text) <= limit:
+        return text
+    head = limit // 5
+    if head < len(_GAP):
+        return text[len(text) - limit :]
+    return text[:head] + _GAP + text[head + len(_GAP) - limit :]
+
+
+def _without_loops(text: str) -> str:
+    """Of anything that is repeated back to back, keep one round; of a few characters, none."""
+    kept, start, at = [], 0, 0
+    while at + _PROBE < len(text):
+        period = text.find(text[at : at + _PROBE], at + 1, at + _LONGEST_PERIOD) - at
+        unit = text[at : at + period]
+        if period > 0 and text.startswith(unit * 3, at):
+            begin, end = at, at + 3 * period
+            while begin > start and text[begin - 1] == text[begin - 1 + period]:
+                begin -= 1
+            block = unit * (1 + _LOOP_CHARS // period)
+            while text.startswith(block, end):
+                end += len(block)
+            while end < len(text) and text[end] == text[end - period]:
+                end += 1
+            if end - begin >= _LOOP_CHARS:
+                kept.append(text[start : begin + (period if period > 8 else 0)])
+                start = at = end
+        at += _LOOP_CHARS // 2
+    return " ".join([*kept, text[start:]])

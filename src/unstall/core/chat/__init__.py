@@ -1,0 +1,1 @@
+"""Chat Completions: reading a reply, building a retry, splicing two attempts."""

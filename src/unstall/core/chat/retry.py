@@ -1,0 +1,68 @@
+"""A Chat Completions request, and the retries built from it."""
+
+from unstall.core.chat.read import call_of
+from unstall.core.codec import Json, dig
+from unstall.core.request import Request
+
+# How vLLM and SGLang are told to continue the last message.
+CONTINUE_FINAL_MESSAGE: Json = {"continue_final_message": True, "add_generation_prompt": False}
+
+
+class ChatRequest(Request):
+    CAP_FIELDS = ("max_completion_tokens", "max_tokens")
+
+    def __init__(self, body: Json) -> None:
+        super().__init__(body)
+        self._messages: list[Json] = body["messages"]
+        tools = body.get("tools") or [{"function": function} for function in body.get("functions") or ()]
+        choice = body.get("tool_choice") or body.get("function_call")
+        self.has_tools = bool(tools)
+        if choice != "none":
+            self.tool_names = [name for tool in tools if (name := _name(tool))]
+        if choice in ("required", "any") or dig(choice, "allowed_tools", "mode") == "required":
+            self.forced_tool = ""
+        else:
+            self.forced_tool = _name(choice) or dig(choice, "name")
+        wanted = body.get("response_format")
+        self._set_format(dig(wanted, "type"), dig(wanted, "json_schema", "schema"))
+
+        said = [message for message in self._messages if message.get("role") == "assistant"]
+        last = said[-1] if said else {}
+        calls = last.get("tool_calls") or ([{"function": last["function_call"]}] if last.get("function_call") else [])
+        self.last_round = [call_of(call) for call in calls]
+        self.after_tool = self._messages[-1].get("role") in ("tool", "function")
+        # DeepSeek and Moonshot demand the field on every assistant message; Groq and Mistral refuse it.
+        self.wants_reasoning_content = any("reasoning_content" in message for message in said)
+
+    def exemption(self) -> str | None:
+        if self.body.get("n") not in (None, 1):
+            return "several_choices"
+        if self._messages[-1].get("role") == "assistant":
+            return "prefill"
+        return super().exemption()
+
+    def effort(self, level: str) -> Json:
+        # OpenRouter's form, when the client uses it: a request with both is refused.
+        if isinstance(self.body.get("reasoning"), dict):
+            return {"reasoning": {"effort": level, "enabled": None, "max_tokens": None}, "reasoning_effort": None}
+        return {"reasoning_effort": level}
+
+    def continued(self, exchanges: list[tuple[str, str]]) -> Json:
+        messages = list(self._messages)
+        for said, answer in exchanges:
+            messages += [self._assistant(said), {"role": "user", "content": answer}]
+        return {**self.body, "messages": messages}
+
+    def prefilled(self, exchanges: list[tuple[str, str]], reasoning: str) -> Json:
+        body = self.continued(exchanges)
+        body["messages"].append({**self._assistant(f"<think>\n{reasoning}\n</think>\n\n"), "prefix": True})
+        return body
+
+    def _assistant(self, text: str) -> Json:
+        message = {"role": "assistant", "content": text}
+        return {**message, "reasoning_content": ""} if self.wants_reasoning_content else message
+
+
+def _name(tool: object) -> str | None:
+    name: str | None = dig(tool, "function", "name") or dig(tool, "custom", "name")
+    return name

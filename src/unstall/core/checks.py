@@ -1,0 +1,80 @@
+"""What a retry must pass before the client may see it, when the request has tools or a format."""
+
+import re
+from typing import Any
+
+from unstall.core.codec import MALFORMED, Json, dig, loads
+from unstall.core.policy import matches
+from unstall.core.reading import Call, Reading
+from unstall.core.request import Request
+
+# The ways in which models write a call as text. Each captures the tool's name.
+_WRITTEN_CALLS = tuple(
+    re.compile(pattern.replace("NAME", r"(?:functions\.)?([\w.-]{1,128})"), re.MULTILINE)
+    for pattern in (
+        r"""["'](?:name|function|tool|tool_name)["']\s{0,9}:\s{0,9}["']NAME["']\s{0,9},\s{0,40}["'](?:arg|param|input)""",
+        r"""[}\]"]\s{0,9},\s{0,40}["']name["']\s{0,9}:\s{0,9}["']NAME["']\s{0,40}}""",
+        r"""<tool_call>\s{0,9}(?:{\s{0,40}"name"\s{0,9}:\s{0,9}")?NAME""",
+        r"""<(?:function|invoke)(?:=| name=")NAME""",
+        r"(?:\[TOOL_CALLS\]|\bto=|tool.sep.>|tool_call_begin\|>)\s{0,9}NAME",
+        r"^[ \t`\[]{0,9}NAME\(\s{0,40}(?:\w{1,64}\s?=[^=]|{)",
+    )
+)
+_JSON_TYPES: dict[str, type] = {"object": dict, "array": list, "string": str, "boolean": bool}
+_UNPARSED = object()
+
+
+def fault(request: Request, last_round: list[Call] | None, retry: Reading, repeatable: tuple[str, ...]) -> str | None:
+    """The check that an ended retry with output fails, as a key of `nudge.CORRECTIONS`."""
+    calls, text = retry.calls(), str(retry.text)
+    called = {call.name for call in calls}
+    if retry.ending == "cap" and (calls or request.schema is not None):
+        return "cut_off"
+    if any(not call.name or (call.is_json and not isinstance(_arguments(call), dict)) for call in calls):
+        return "bad_arguments"
+    if risky := side_effects(retry, repeatable):
+        if last_round is None:
+            return "unchecked_call"
+        ran = [(call.name, _arguments(call)) for call in last_round]
+        if any((call.name, _arguments(call)) in ran for call in risky):
+            return "repeated_call"
+    if request.schema is not None and text:
+        if not _fits(_parsed(text), request.schema):
+            return "bad_format"
+    elif any(
+        name in request.tool_names and name not in called for form in _WRITTEN_CALLS for name in form.findall(text)
+    ):
+        return "call_as_text"
+    if request.forced_tool and request.forced_tool not in called:
+        return "missing_call"
+    if request.forced_tool == "" and not calls and retry.output != "other_output":
+        return "missing_call"
+    return None
+
+
+def side_effects(retry: Reading, repeatable: tuple[str, ...]) -> list[Call]:
+    """The calls that must not run twice."""
+    return [call for call in retry.calls() if not matches(call.name, repeatable) or _types_into_a_process(call)]
+
+
+def _types_into_a_process(call: Call) -> bool:
+    # Codex polls a process by writing nothing to it.
+    return call.name == "write_stdin" and bool(dig(_arguments(call), "chars"))
+
+
+def _arguments(call: Call) -> Any:
+    return _parsed(call.arguments.strip() or "{}") if call.is_json else call.arguments.strip()
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return loads(text)
+    except MALFORMED:
+        return _UNPARSED
+
+
+def _fits(value: Any, schema: Json) -> bool:
+    """Only the top level: an upstream that enforces schemas needs no check, and one that does not fails here first."""
+    if value is _UNPARSED or not isinstance(value, _JSON_TYPES.get(str(schema.get("type")), object)):
+        return False
+    return not isinstance(value, dict) or all(key in value for key in schema.get("required") or ())

@@ -1,0 +1,68 @@
+"""JSON as it occurs on the wire.
+
+msgspec is fast but refuses lone surrogates, which JavaScript clients and token-wise streams send. The standard library
+takes over for those.
+"""
+
+import json
+from typing import Any
+
+import msgspec
+
+Json = dict[str, Any]
+
+# What working on JSON of an unexpected shape raises. Whoever catches it steps aside and lets the bytes pass.
+MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError)
+
+_decode = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder().encode
+
+
+def loads(data: bytes | str) -> Any:
+    try:
+        return _decode(data)
+    except ValueError:
+        return json.loads(data)
+
+
+def dumps(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return json.dumps(value, separators=(",", ":")).encode()
+
+
+def dig(value: Any, *path: str) -> Any:
+    """The value at `path` in nested objects, or None."""
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def merge(target: Any, patch: Json) -> Json:
+    """A copy of `target` under a JSON merge patch (RFC 7396)."""
+    merged = dict(target) if isinstance(target, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = merge(merged.get(key), value) if isinstance(value, dict) else value
+    return merged
+
+
+def error(message: str, code: str, kind: str = "invalid_request_error") -> Json:
+    """OpenAI's error object."""
+    return {"message": message, "type": kind, "param": None, "code": code}
+
+
+class Text(bytearray):
+    """Text that arrives token by token, in a tenth of the memory that a list of strings would take."""
+
+    __slots__ = ()
+
+    def add(self, piece: str) -> None:
+        self.extend(piece.encode("utf-8", "surrogatepass"))
+
+    def __str__(self) -> str:
+        # Through UTF-16, the halves of a character that was split over two events find each other.
+        return self.decode("utf-8", "surrogatepass").encode("utf-16", "surrogatepass").decode("utf-16", "replace")

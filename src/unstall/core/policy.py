@@ -1,0 +1,53 @@
+"""The recovery settings: those that a `[models."glob"]` table can override."""
+
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from unstall.core.values import Globs, Patch, Prose, Seconds, Word, listed, word
+
+Step = Literal["resend", "nudge", "think_less", "prefill", "raise_cap", "fallback"]
+Steps = Annotated[tuple[Annotated[Step, BeforeValidator(word)], ...], BeforeValidator(listed)]
+Mode = Literal["recover", "observe", "off"]
+
+_CODEX = ("write_stdin", "wait", "wait_agent", "read_file", "list_dir", "grep_files", "view_image")
+_CODEX_MCP = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
+_PI_AND_OPENCODE = ("read", "grep", "find", "ls", "glob", "list", "todoread")
+
+
+class Policy(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    mode: Annotated[Mode, BeforeValidator(word)] = Field(
+        "recover", description="recover; observe, which counts stalls and changes nothing; or off, which only relays"
+    )
+    stream_mode: Annotated[Literal["auto", "tee", "buffer"], BeforeValidator(word)] = Field(
+        "auto", description="tee streams reasoning live; buffer holds it back; auto tees all but stored turns"
+    )
+    max_retries: int = Field(2, ge=0, le=5, description="further generations for one request, 0 to 5")
+    recovery_timeout: Seconds = Field(300, gt=0, description="seconds from the stall until a retry must commit")
+    steps_after_stop: Steps | None = Field(None, description="the ladder after a silent stop")
+    steps_after_cap: Steps | None = Field(None, description="the ladder after a spent cap")
+    nudge: Prose | None = Field(None, description="the text of the nudge")
+    carry_chars: int = Field(32_000, ge=0, description="the most reasoning to carry into a retry; 0 carries none")
+    carry_in: Annotated[Literal["assistant", "user"], BeforeValidator(word)] = Field(
+        "assistant", description="which added message holds the reasoning: assistant or user"
+    )
+    stored_nudge: Annotated[Literal["instructions", "input"], BeforeValidator(word)] = Field(
+        "instructions", description="where a stored turn's nudge goes: instructions, or input, where it stays"
+    )
+    thinking_off: Patch | None = Field(None, description="a JSON merge patch that turns thinking off")
+    fallback_model: Word | None = Field(None, description="the model for the fallback step")
+    recover_empty: bool = Field(False, description="also recover a clean stop that shows no sign of reasoning")
+    silent_after_tools: Globs = Field((), description="tools after which silence is the intended reply")
+    repeatable_tools: Globs = Field(
+        (*_CODEX, *_CODEX_MCP, *_PI_AND_OPENCODE), description="tools that a retry may call again unchanged"
+    )
+    on_exhausted: Annotated[Literal["pass", "error"], BeforeValidator(word)] = Field(
+        "pass", description="when recovery fails: pass the empty turn, or fail it with an error"
+    )
+
+
+def matches(name: str, globs: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name.lower(), glob.lower()) for glob in globs)

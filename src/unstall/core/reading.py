@@ -1,0 +1,130 @@
+"""What one attempt has shown so far, in terms that both APIs share, and whether that is a stall."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Final, Literal, NamedTuple
+
+from unstall.core import sse
+from unstall.core.codec import MALFORMED, Json, Text, dig, dumps, loads
+from unstall.core.think import InlineThought
+
+Cause = Literal["stop", "cap"]
+
+# What an event means to a client that is waiting for it. An event of several kinds has the highest.
+NEUTRAL: Final = 0  # Says nothing, so it goes wherever the event before it went.
+HOLD: Final = 1  # Might have to be withdrawn: blank content, an empty message item, the ending.
+THOUGHT: Final = 2  # Reasoning.
+START: Final = 3  # Opens the reply, and may say whether the turn is stored.
+COMMIT: Final = 4  # Output, or anything else after which there is no stall to look for.
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str
+    is_json: bool = True
+
+    @classmethod
+    def of(cls, name: Any, arguments: Any) -> "Call":
+        """A function call. Some upstreams and clients give its arguments as an object, not as JSON text."""
+        if arguments is not None and not isinstance(arguments, str):
+            arguments = dumps(arguments).decode()
+        return cls(str(name or ""), arguments or "")
+
+
+class Reading(ABC):
+    INPUT_TOKENS: ClassVar[str]
+    OUTPUT_TOKENS: ClassVar[str]
+
+    def __init__(self) -> None:
+        self.output: Literal["text", "tool_call", "other_output"] | None = None
+        self.trouble: str | None = None  # Why this is neither an answer nor a stall: a refusal, an error, ...
+        self.ending: Literal["stop", "cap", "missing_call"] | None = None
+        self.done = False  # The last event that means anything has come.
+        self.thought = False  # There was a sign of reasoning.
+        self.stored: bool | None = None
+        self.usage: Json | None = None
+        self.size = 0  # About how much text is kept here.
+        self.text = Text()
+        self.inline = InlineThought()
+        self._reasoning = Text()
+
+    @abstractmethod
+    def _event(self, data: Json) -> int: ...
+
+    @abstractmethod
+    def _body(self, data: Json) -> None: ...
+
+    @abstractmethod
+    def calls(self) -> list[Call]: ...
+
+    def event(self, raw: bytes) -> int:
+        """Read one event of a stream, and return its kind."""
+        try:
+            data = sse.payload(raw)
+            if data is None:
+                return NEUTRAL
+            if data is sse.DONE:
+                self.done = True
+                return HOLD
+            kind = self._event(data)
+        except MALFORMED:
+            self.trouble = "unreadable"
+        if self.output or self.trouble:
+            return COMMIT
+        return HOLD if self.ending else kind
+
+    def body(self, raw: bytes) -> None:
+        """Read a reply that is not streamed."""
+        try:
+            self._body(loads(raw))
+        except MALFORMED:
+            self.trouble = "unreadable"
+
+    def reasoning(self) -> str:
+        return str(self._reasoning)
+
+    def tokens(self) -> tuple[int, int]:
+        """Input and output tokens, as far as the upstream reported them."""
+        taken, made = dig(self.usage, self.INPUT_TOKENS), dig(self.usage, self.OUTPUT_TOKENS)
+        return _count(taken), _count(made)
+
+    def spent(self, cap: int | None) -> bool:
+        # llama.cpp reports a clean ending when a Responses cap is spent.
+        return self.ending == "cap" or (cap is not None and self.tokens()[1] >= cap)
+
+    def cause(self, cap: int | None) -> Cause | None:
+        """Why an attempt that ended with nothing visible stalled; None when it shows no sign of a stall."""
+        if self.spent(cap):
+            return "cap"
+        hidden = (
+            dig(self.usage, f"{self.OUTPUT_TOKENS}_details", "reasoning_tokens"),
+            dig(self.usage, "reasoning_tokens"),
+        )
+        return "stop" if self.thought or self.ending == "missing_call" or any(map(_count, hidden)) else None
+
+    def _think(self, piece: str) -> int:
+        self.thought = True
+        self._reasoning.add(piece)
+        self.size += len(piece)
+        return THOUGHT
+
+    def _content(self, piece: str) -> int:
+        was_inside = self.inline.inside
+        thought, visible = self.inline.feed(piece)
+        self._say(visible)
+        if was_inside or (self.inline.closer and not piece.isspace()):
+            return self._think(thought)
+        return HOLD
+
+    def _say(self, visible: str) -> None:
+        if visible:
+            self.output = self.output or "text"
+            self.text.add(visible)
+            self.size += len(visible)
+
+    def _end(self, ending: Literal["stop", "cap", "missing_call"]) -> None:
+        self._say(self.inline.flush())
+        self.ending = self.ending or ending
+
+
+def _count(value: object) -> int:
+    return value if isinstance(value, int) and 0 < value < 2**53 else 0

@@ -1,0 +1,194 @@
+"""From a stall to one reply: the retries, each held until it commits."""
+
+from unstall.core import checks, sse
+from unstall.core.codec import MALFORMED, dumps, loads
+from unstall.core.ladder import Ladder
+from unstall.core.outcome import Result
+from unstall.core.reading import COMMIT, Cause
+from unstall.core.splice import EXHAUSTED_ERROR
+from unstall.core.turn import Attempt, Reply
+from unstall.core.usage import shown_usage
+
+
+class Recovery:
+    """What the retries of a turn share. Each method returns the bytes for the client, and may set `attempt.next`."""
+
+    cause: Cause  # Of the latest stall.
+
+    def __init__(self, first: Attempt, held: list[bytes], *, teed: bool, stored: bool, padded: bool) -> None:
+        self.first, self.turn, self.padded = first, first.turn, padded
+        self.streamed = first.reply.streamed
+        self.ladder = Ladder(self.turn.request, self.turn.policy, stored)
+        self.splice = self.turn.api.splice(first.reading, held, teed)
+
+    def start(self, cause: Cause) -> bytes | None:
+        """None when this cause has no ladder."""
+        if not self.ladder.after_stall(cause, self.first.reading):
+            return None
+        self.cause = cause
+        return self.retry(self.first)
+
+    def retry(self, after: Attempt, reason: str | None = None) -> bytes:
+        outcome = self.turn.outcome
+        if len(outcome.steps) >= self.turn.policy.max_retries:
+            return self.give_up(after, "exhausted", reason)
+        body = self.ladder.body()
+        if self.first.reply.litellm:  # Its cache takes no notice of headers; other upstreams refuse this field.
+            body["cache"] = {"no-cache": True}
+        after.next = Retry(self, dumps(body))
+        outcome.result = None
+        outcome.steps.append(self.ladder.step)
+        return b""
+
+    def give_up(self, last: Attempt, result: Result, reason: str | None) -> bytes:
+        outcome = self.turn.outcome
+        outcome.settle(result, reason)
+        last.over = True
+        if self.turn.policy.on_exhausted == "error":
+            last.error = {"error": EXHAUSTED_ERROR, "unstall": outcome.report()}
+            return self.splice.fail(EXHAUSTED_ERROR, outcome.report()) if self.streamed else dumps(last.error)
+        if self.streamed:
+            return self.splice.give_up(outcome.report())
+        return dumps({**loads(b"".join(self.splice.held)), "unstall": outcome.report()})
+
+
+class Retry(Attempt):
+    is_retry = True
+
+    def __init__(self, recovery: Recovery, body: bytes) -> None:
+        super().__init__(recovery.turn, body)
+        self._recovery, self._splice = recovery, recovery.splice
+        request = self.turn.request
+        self._checked = request.has_tools or request.schema is not None
+        self._billed = False
+
+    @property
+    def size(self) -> int:
+        return super().size + len(self.body) + self._recovery.first.size
+
+    def open(self, reply: Reply) -> None:
+        self.reply = reply._replace(streamed=reply.streamed and reply.status == 200)
+        if reply.status == 200:
+            self.over = not reply.readable or reply.streamed != self._recovery.streamed
+        else:
+            self.over = reply.status not in (400, 422)
+
+    def feed(self, chunk: bytes) -> bytes:
+        if not self.reply.streamed:
+            self._hold(chunk)
+            return b""
+        out = b""
+        for raw in self._splitter.feed(chunk):
+            kind = self.reading.event(raw)
+            self._hold(raw)
+            if kind == COMMIT and not self.committed:
+                if self.reading.trouble:
+                    self.over = True
+                elif not self._checked and self.reading.output == "text":
+                    out = self._pass_on()
+                if self.over:
+                    return out
+        return out + self._pass_on() if self.committed else out
+
+    def finish_reading(self) -> bool:
+        if not self.over:
+            self._read_the_rest()
+        try:
+            unseen = self.turn.last_round() is None and not self.committed
+            return unseen and bool(checks.side_effects(self.reading, self.turn.policy.repeatable_tools))
+        except MALFORMED:
+            return False
+
+    def close(self) -> bytes:
+        if self.turn.outcome.result == "failed":  # `feed` has ended the turn already.
+            return b""
+        try:
+            if self.reply.status != 200:
+                return self._refused()
+            self._bill()
+            return self._pass_on(last=True) if self.committed else self._judge()
+        except MALFORMED:
+            return self.fail("unreadable")
+
+    def fail(self, reason: str) -> bytes:
+        self._bill()
+        if not self.committed:
+            return self._recovery.give_up(self, "failed", reason)
+        self.turn.outcome.settle("failed", reason)
+        self.broken = self.over = True
+        return b""
+
+    def overflow(self) -> bytes:
+        return self.fail("holding_limit")
+
+    def keep_alive(self) -> bytes:
+        if self.committed or self.turn.outcome.result:
+            return b""
+        return self._splice.keep_alive() if self._recovery.streamed else b"\n" * self._recovery.padded
+
+    def _bill(self) -> None:
+        if not self._billed:
+            self._billed = True
+            self.turn.outcome.bill(self.reading)
+
+    def _refused(self) -> bytes:
+        recovery, outcome, status = self._recovery, self.turn.outcome, self.reply.status
+        if status not in (400, 422):
+            return self.fail(f"status_{status}")
+        outcome.steps.pop()  # Nothing was generated.
+        self._billed = True
+        text = b"".join(self._held)
+        try:
+            error = dict(loads(text))
+        except MALFORMED:
+            error = {"message": text.decode(errors="replace")}
+        if not recovery.ladder.step_down(error):
+            return self.fail(f"status_{status}")
+        outcome.step_downs += 1
+        return recovery.retry(self)
+
+    def _judge(self) -> bytes:
+        recovery, reading, turn = self._recovery, self.reading, self.turn
+        if reading.trouble or not reading.ending:
+            return self.fail(reading.trouble or ("unreadable" if self.over else "no_finish"))
+        if not reading.output:
+            recovery.cause = reading.cause(turn.request.cap) or recovery.cause
+            if not recovery.ladder.after_stall(recovery.cause, reading):
+                return recovery.give_up(self, "exhausted", None)
+            return recovery.retry(self)
+        fault = checks.fault(turn.request, turn.last_round(), reading, turn.policy.repeatable_tools)
+        if fault is None:
+            return self._pass_on(last=True)
+        if reading.output == "other_output":  # A hosted tool has run, and must not run again.
+            return self.fail(fault)
+        recovery.ladder.after_fault(fault, reading)
+        return recovery.retry(self, fault)
+
+    def _pass_on(self, *, last: bool = False) -> bytes:
+        """Splice what is held. The first call commits, unless the splice fails: the client has then seen nothing."""
+        splice, outcome, ladder = self._splice, self.turn.outcome, self._recovery.ladder
+        try:
+            out = []
+            if not self.committed:
+                outcome.settle("recovered")
+                splice.nudged, splice.echoes = ladder.nudges, ladder.step == "prefill"
+                out.append(splice.begin(self.reading))
+            if self.reply.streamed:
+                out += [splice.event(data) for raw in self._take() if (data := sse.payload(raw)) is not None]
+            if last:
+                out.append(self._ending())
+        except MALFORMED:
+            return self.fail("unreadable")
+        self.committed = True
+        return b"".join(out)
+
+    def _ending(self) -> bytes:
+        reading, outcome = self.reading, self.turn.outcome
+        if reading.trouble == "error" or not (reading.ending or reading.trouble):
+            outcome.settle("failed", reading.trouble or "no_finish")
+            self.broken = not reading.trouble  # Clients take a stream that just stops for a whole one.
+        usage = shown_usage(self._recovery.first.reading, reading, self._splice.teed)
+        if self.reply.streamed:
+            return self._splice.finish(usage, outcome.report())
+        body = self._splice.body(loads(b"".join(self._take())))
+        return dumps(body | ({"usage": usage} if usage else {}) | {"unstall": outcome.report()})

@@ -1,0 +1,72 @@
+"""The client's request: the little that every turn needs of it, and what a recovery needs."""
+
+import json
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import msgspec
+
+from unstall.core.codec import MALFORMED, Json
+from unstall.core.reading import Call
+
+# A caller with a cap this small wants to know that the model is there, not what it has to say.
+PROBE_TOKENS = 64
+
+
+class Head(msgspec.Struct):
+    """The fields that a healthy turn needs. The rest of the body is skipped, not built."""
+
+    model: Any = None
+    store: Any = None
+    previous_response_id: Any = None
+    background: Any = None
+    conversation: Any = None
+
+
+_decode_head = msgspec.json.Decoder(Head).decode
+
+
+def read_head(body: bytes) -> Head | None:
+    """None for a body that we cannot read: that is for the upstream to judge."""
+    try:
+        try:
+            return _decode_head(body)
+        except msgspec.DecodeError:
+            return msgspec.convert(json.loads(body), Head)  # Lone surrogates; see `codec`.
+    except (*MALFORMED, msgspec.DecodeError):
+        return None
+
+
+class Request(ABC):
+    """A parsed request. `body` is never changed: every retry is a new object built from it."""
+
+    CAP_FIELDS: ClassVar[tuple[str, ...]]
+
+    def __init__(self, body: Json) -> None:
+        self.body = body
+        self.caps = {key: body[key] for key in self.CAP_FIELDS if isinstance(body.get(key), int) and body[key] > 0}
+        self.cap: int | None = next(iter(self.caps.values()), None)
+        self.has_tools = False
+        self.tool_names: list[str] = []  # Those that the model may call.
+        self.forced_tool: str | None = None  # The tool that must be called; empty when any will do.
+        self.schema: Json | None = None  # What structured output must follow; None when there is no format.
+        self.after_tool = False  # The history ends in a tool result.
+        self.last_round: list[Call] | None = []  # The model's latest calls; None when only the upstream has them.
+
+    def exemption(self) -> str | None:
+        """Why an empty reply to this request is no stall."""
+        return "probe" if self.cap is not None and self.cap <= PROBE_TOKENS else None
+
+    @abstractmethod
+    def effort(self, level: str) -> Json:
+        """The patch that sets the reasoning effort."""
+
+    @abstractmethod
+    def continued(self, exchanges: list[tuple[str, str]]) -> Json:
+        """The request, followed by pairs of what the assistant said and what the user answers."""
+
+    def _set_format(self, kind: Any, schema: Any) -> None:
+        if kind == "json_object":
+            self.schema = {"type": "object"}
+        elif kind == "json_schema":
+            self.schema = schema if isinstance(schema, dict) else {}

@@ -1,0 +1,1 @@
+"""Responses: reading a reply, building a retry, splicing two attempts."""

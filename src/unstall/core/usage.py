@@ -1,0 +1,35 @@
+"""The usage that the client is told of a recovered turn.
+
+Agents read the total as the size of their context, so it counts attempt 1's input and the output that they were sent.
+"""
+
+from typing import Any
+
+from unstall.core.codec import Json
+from unstall.core.reading import Reading
+
+
+def shown_usage(first: Reading, winner: Reading, teed: bool) -> Json | None:
+    if not (winner.usage and first.usage):
+        return winner.usage
+    usage = {key: value for key, value in winner.usage.items() if not _is_input(key)}
+    for key, value in first.usage.items():
+        if _is_input(key):
+            usage[key] = value
+        elif teed and "tokens" in key:
+            usage[key] = _sum(value, usage.get(key))
+    if "total_tokens" in usage:
+        usage["total_tokens"] = sum(first.tokens() if teed else first.tokens()[:1]) + winner.tokens()[1]
+    return usage
+
+
+def _is_input(key: str) -> bool:
+    return "prompt" in key or "input" in key
+
+
+def _sum(one: Any, other: Any) -> Any:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return {key: _sum(one.get(key), other.get(key)) for key in one | other}
+    if isinstance(one, int) and isinstance(other, int):
+        return one + other
+    return one if other is None else other

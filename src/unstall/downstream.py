@@ -1,0 +1,100 @@
+"""The client's side of one exchange: its body, its leaving, our writes and our keep-alives."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+
+from starlette.types import Receive, Send
+
+from unstall.core.codec import Json, dumps
+from unstall.failure import ClientGone
+from unstall.forwarding import Headers
+from unstall.settings import Settings
+from unstall.watchdog import Watchdog
+
+
+class Downstream:
+    def __init__(self, receive: Receive, send: Send, settings: Settings) -> None:
+        self._receive, self._send = receive, send
+        self.watchdog = Watchdog(settings, self._on_quiet)
+        self.began = self.watchdog.now()
+        self.body_ended = False
+        self.started = False  # The status and the headers have left.
+        # Asked at the first write for the status and the headers, with the body's length if that write is the last.
+        self.head: Callable[[int | None], tuple[int, Headers]] | None = None
+        self.keep_alive: Callable[[], bytes] | None = None
+        self._listener: asyncio.Task[None] | None = None
+        self._beat: asyncio.Task[None] | None = None
+
+    async def read(self) -> bytes:
+        """The next piece of the request's body."""
+        watchdog = self.watchdog
+        watchdog.waiting_for, watchdog.progress_at = "client", watchdog.now()
+        message = await self._receive()
+        if message["type"] == "http.disconnect":
+            raise ClientGone
+        watchdog.waiting_for, watchdog.progress_at = "upstream", watchdog.now()
+        if not message.get("more_body"):
+            self.body_ended = True
+            self._listener = asyncio.create_task(self._listen())
+        piece: bytes = message.get("body", b"")
+        return piece
+
+    async def upload(self, start: list[bytes]) -> AsyncIterator[bytes]:
+        """`start`, then the rest of the request's body. The HTTP client runs this in a task of its own."""
+        while start:
+            yield start.pop(0)
+        try:
+            while not self.body_ended:
+                yield await self.read()
+        except ClientGone as gone:
+            self.watchdog.interrupt(gone)
+            raise
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        if self._beat:
+            await asyncio.shield(self._beat)
+        await self._write(data, last)
+
+    async def refuse(self, status: int, body: Json, headers: Headers) -> None:
+        kind = (b"content-type", b"application/json")
+        self.head = lambda length: (status, [kind, (b"content-length", b"%d" % (length or 0)), *headers])
+        await self.write(dumps(body), last=True)
+
+    def close(self) -> None:
+        """Without a last write, the server then breaks the connection."""
+        self.watchdog.stop()
+        self.head = self.keep_alive = None
+        for task in (self._listener, self._beat):
+            if task:
+                task.cancel()
+
+    async def _write(self, data: bytes, last: bool) -> None:
+        watchdog = self.watchdog
+        watchdog.waiting_for = "write"
+        if last:
+            watchdog.stop()  # From here on, the server reports a disconnect that is none.
+        if not self.started and self.head:
+            self.started = True
+            status, headers = self.head(len(data) if last else None)
+            await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        if data or last:
+            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        watchdog.waiting_for = "upstream"
+        watchdog.progress_at = watchdog.wrote_at = watchdog.now()
+
+    async def _listen(self) -> None:
+        # After a disconnect the server's `send` returns as if nothing had happened; only `receive` tells.
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.watchdog.interrupt(ClientGone())
+
+    def _on_quiet(self) -> None:
+        if self._beat is None and self.keep_alive:
+            self._beat = asyncio.create_task(self._keep_alive())
+
+    async def _keep_alive(self) -> None:
+        if self.keep_alive and (data := self.keep_alive()):
+            progress_at = self.watchdog.progress_at  # Our own bytes are no sign of life from the upstream.
+            await self._write(data, last=False)
+            self.watchdog.progress_at = progress_at
+        self._beat = None

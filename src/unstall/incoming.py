@@ -1,0 +1,67 @@
+"""Reading the body of a watched request, within the limits on memory."""
+
+import asyncio
+from dataclasses import dataclass
+
+from unstall.compression import decompress
+from unstall.downstream import Downstream
+from unstall.failure import Failure
+
+
+@dataclass
+class Budget:
+    """The bytes of requests and replies that all exchanges together keep in memory."""
+
+    limit: int
+    used: int = 0
+
+
+class Share:
+    """One exchange's part of the budget."""
+
+    __slots__ = ("_budget", "_size", "request")
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._size = budget, 0
+        self.request = 0
+
+    def hold(self, reply: int = 0) -> bool:
+        """Note the request and `reply` bytes as held; False when that is more than the budget has."""
+        budget, size = self._budget, self.request + reply
+        budget.used += size - self._size
+        self._size = size
+        return budget.used <= budget.limit
+
+    def release(self) -> None:
+        self.request = 0
+        self.hold()
+
+
+async def read_request(
+    client: Downstream, headers: dict[bytes, bytes], limit: int, share: Share
+) -> tuple[list[bytes], bytes | None]:
+    """The body as it came, and its content. The content is None when it cannot be decoded or there is no room for it.
+
+    The body is one piece, or only the first pieces of a body that has not ended.
+    """
+    _check(int(headers.get(b"content-length", 0)), limit)
+    pieces = []
+    while not client.body_ended:
+        pieces.append(await client.read())
+        share.request += len(pieces[-1])
+        _check(share.request, limit)
+        if not share.hold():
+            return pieces, None
+    body = b"".join(pieces)
+    encoding = headers.get(b"content-encoding", b"identity").decode("latin-1").lower()
+    if encoding == "identity":
+        return [body], body
+    content = await asyncio.to_thread(decompress, body, encoding, limit)
+    _check(len(content or b""), limit)
+    share.request += len(content or b"")
+    return [body], content if share.hold() else None
+
+
+def _check(size: int, limit: int) -> None:
+    if size > limit:
+        raise Failure(413, "request_too_large", f"the request body is over {limit} bytes (max_request_bytes)")

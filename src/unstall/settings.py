@@ -1,0 +1,131 @@
+"""Every setting, and what makes a value valid. `sources` gathers the values."""
+
+import re
+import ssl
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from unstall.core.policy import Mode, Policy
+from unstall.core.values import Seconds, Word, bare, word
+
+_MB = 2**20
+_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
+
+
+def _base_url(url: str) -> str:
+    """The base that was meant, also when an endpoint's whole URL was pasted."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("must be a URL that starts with http:// or https://, such as http://127.0.0.1:8000/v1")
+    if "@" in parts.netloc:
+        raise ValueError("must not hold a user or a password: each client's own key is sent on")
+    if re.search(r"\s", url) or parts.port == 0:  # Reading the port also checks it.
+        raise ValueError("must have no spaces, and a port from 1 to 65535")
+    path = re.sub(r"(?i)/(chat/completions|completions|responses)$", "", re.sub("/+", "/", parts.path).rstrip("/"))
+    path = re.sub("/V1$", "/v1", path)
+    return parts._replace(netloc=parts.netloc.lower(), path=path, fragment="").geturl()
+
+
+def _certificates(path: Path) -> Path:
+    path = path.expanduser()
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+    except OSError as error:
+        why = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise ValueError(f"cannot read {path}: {why}") from None
+    return path
+
+
+def _binary_units(value: Any) -> Any:
+    return re.sub(r"(?i)(?<=[\d\s])([kmg])(i|b)?$", r"\1iB", value) if isinstance(value, str) else value
+
+
+Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_binary_units)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+class Settings(BaseSettings, Policy):
+    model_config = SettingsConfigDict(env_prefix="UNSTALL_", extra="forbid", frozen=True, validate_default=True)
+
+    upstream: Annotated[Word, AfterValidator(_base_url)] = Field(
+        description="the base_url that the client used before, or a gateway's bare origin"
+    )
+    host: Word = Field("127.0.0.1", description="the address to listen on")
+    port: Port = Field(8484, description="the port to listen on")
+    admin_port: Port | None = Field(None, description="a port of their own for health, metrics and the status page")
+    ca_file: Annotated[Path, BeforeValidator(bare), AfterValidator(_certificates)] | None = Field(
+        None, description="PEM certificates to trust for the upstream, beside the usual ones"
+    )
+    add_forwarded: bool = Field(False, description="tell the upstream the client's address in X-Forwarded-* headers")
+
+    max_request_bytes: Size = Field(ByteSize(64 * _MB), description="the largest watched request, also decompressed")
+    max_event_bytes: Size = Field(ByteSize(16 * _MB), description="the largest event that is read")
+    max_held_bytes: Size = Field(ByteSize(64 * _MB), description="the most of its replies that one turn holds")
+    max_held_total_bytes: Size = Field(ByteSize(1024 * _MB), description="the most that all turns hold together")
+    connect_timeout: Seconds = Field(10, gt=0, description="seconds to connect to the upstream")
+    upstream_timeout: Seconds = Field(1800, gt=0, description="seconds that the upstream may be silent")
+    client_timeout: Seconds = Field(120, gt=0, description="seconds that a client may pause in sending or reading")
+    keep_alive: Seconds = Field(15, gt=0, description="seconds of our own silence before a keep-alive")
+    drain_delay: Seconds = Field(2, ge=0, description="seconds to keep serving after SIGTERM, while readiness fails")
+    shutdown_grace: Seconds = Field(600, ge=0, description="seconds that turns in flight then get to finish")
+
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(word)] = Field(
+        "info", description="debug, info, warning or error; warning logs only turns that went wrong"
+    )
+    log_format: Annotated[Literal["auto", "console", "json"], BeforeValidator(word)] = Field(
+        "auto", description="console or json; auto is console on a terminal"
+    )
+    models: dict[str, Policy] = Field(default_factory=dict)
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)  # `sources.load` reads the others, so that it can say where a bad value came from.
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        upstream = urlsplit(self.upstream)
+        if upstream.hostname in _LOOPBACK and self.host in _LOOPBACK and upstream.port == self.port:
+            raise ValueError("upstream is unstall's own address; give one of them another port")
+        if self.port and self.admin_port == self.port:
+            raise ValueError("admin_port must differ from port")
+        policies: dict[str, Policy] = {"": self} | {f" for {glob!r}": self._merged(glob, glob) for glob in self.models}
+        for whose, policy in policies.items():
+            steps = (*(policy.steps_after_stop or ()), *(policy.steps_after_cap or ()))
+            if "fallback" in steps and not policy.fallback_model:
+                raise ValueError(f"the step fallback needs fallback_model{whose}")
+        return self
+
+    @cached_property
+    def highest_mode(self) -> Mode:
+        """The mode of a request whose model is not known yet: `off` only if it is that for every model."""
+        return "recover" if any("mode" in table.model_fields_set for table in self.models.values()) else self.mode
+
+    def policy(self, model: str) -> Policy:
+        return self._merged(model) if self.models else self
+
+    @cached_property
+    def _tables(self) -> list[str]:
+        """The globs from the least to the most particular, so that their order in the file does not matter."""
+        return sorted(self.models, key=lambda glob: len(re.sub(r"[*?]", "", glob)))
+
+    @cached_property
+    def _policies(self) -> dict[tuple[str, ...], Policy]:
+        return {}
+
+    def _merged(self, model: str, only: str | None = None) -> Policy:
+        name = model.lower()
+        globs = tuple(glob for glob in self._tables if glob == only or fnmatchcase(name, glob.strip().lower()))
+        if globs not in self._policies:
+            values = {key: getattr(self, key) for key in Policy.model_fields}
+            for glob in globs:
+                values |= self.models[glob].model_dump(exclude_unset=True)
+            self._policies[globs] = Policy(**values)
+        return self._policies[globs]

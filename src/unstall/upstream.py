@@ -1,0 +1,153 @@
+"""The upstream's side: one pool of connections, and failures in words that are safe to show."""
+
+import errno
+import os
+import socket
+import ssl
+import urllib.request
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import httpx
+from httpx_aiohttp import AiohttpTransport
+from httpx_aiohttp.transport import AiohttpResponseStream
+
+from unstall.failure import Failure
+from unstall.forwarding import Headers, reply_headers
+from unstall.settings import Settings
+
+# aiohttp does not resend a POST on a connection that has gone stale, and many servers close theirs after 5 s.
+_IDLE_SECONDS = 4
+_HEADER_BYTES = 64 * 1024
+_BROKEN = (httpx.TransportError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError)
+
+
+class Response:
+    """A reply whose headers have come."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        self.status = response.status_code
+        self.headers = reply_headers(response.headers.raw)
+        self.ended = False
+        self.close = response.stream.aclose  # type: ignore[union-attr]  # Not the response's: it keeps the request.
+        self._next: Callable[[], Awaitable[bytes]]
+        self._content: Any = None
+        if isinstance(response.stream, AiohttpResponseStream):
+            # The transport's own iterator cuts reads into 16 KB, and drops what had come before a connection broke.
+            self._content = response.stream._aiohttp_response.content
+            self._next = self._content.readany
+        else:
+            chunks = response.aiter_bytes()
+            self._next = lambda: anext(chunks, b"")
+
+    async def read(self) -> bytes:
+        """The next piece of the body; empty at its end."""
+        try:
+            chunk = await self._next()
+        except _BROKEN:
+            if self._content and self._content._buffer:
+                rest = b"".join(self._content._buffer)
+                self._content._buffer.clear()
+                return rest
+            raise Failure(502, "upstream_cut", "the upstream broke off its reply") from None
+        self.ended = not chunk
+        return chunk
+
+
+class Upstream:
+    def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> None:
+        self._settings = settings
+        self._origin = urlsplit(settings.upstream).netloc
+        self._extensions = {"timeout": {"connect": settings.connect_timeout}}
+        proxy = self._proxy()
+        # Loading the usual certificates takes time and memory that a plain HTTP upstream has no use for.
+        plain = settings.upstream.startswith("http:") and proxy is None
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if plain else httpx.create_ssl_context()
+        if settings.ca_file:
+            self._tls.load_verify_locations(settings.ca_file)
+        # Not an `httpx.AsyncClient`: that would keep one tenant's cookies for the next, and log every URL.
+        self._transport = transport or AiohttpTransport(verify=self._tls, proxy=proxy, client=self._session)
+
+    async def send(self, method: str, url: str, headers: Headers, body: bytes | AsyncIterator[bytes]) -> Response:
+        try:
+            request = httpx.Request(method, url, headers=headers, content=body, extensions=self._extensions)
+        except httpx.InvalidURL:
+            raise Failure(400, "invalid_path", "the path or the query is not valid in a URL") from None
+        request.headers = _RepeatedHeaders(request.headers)
+        try:
+            return Response(await self._transport.handle_async_request(request))
+        except _BROKEN as error:
+            raise self._explain(error) from None
+
+    async def close(self) -> None:
+        await self._transport.aclose()
+
+    def _session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=self._tls),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            max_line_size=_HEADER_BYTES,
+            max_field_size=_HEADER_BYTES,
+            max_headers=1000,
+        )
+
+    def _proxy(self) -> httpx.Proxy | None:
+        proxies = urllib.request.getproxies()
+        url = proxies.get(urlsplit(self._settings.upstream).scheme) or proxies.get("all")
+        if not url or urllib.request.proxy_bypass(self._origin):
+            return None
+        return httpx.Proxy(url if "://" in url else f"http://{url}")
+
+    def _explain(self, error: BaseException) -> Failure:
+        # The libraries' own messages can quote the URL's query and the reply's bytes.
+        cause = error.__cause__ if isinstance(error, httpx.TransportError) and error.__cause__ else error
+        where = f"the upstream at {self._origin}"
+        if isinstance(error, httpx.TimeoutException):
+            return Failure(
+                504, "upstream_timeout", f"no connection to {where} within {self._settings.connect_timeout:g} s"
+            )
+        if isinstance(error, httpx.ProxyError):
+            why = "the proxy named in the environment failed"
+        elif isinstance(cause, aiohttp.ClientConnectorCertificateError):
+            why = (
+                f"its TLS certificate is not trusted ({getattr(cause.certificate_error, 'verify_message', 'invalid')})"
+            )
+        elif isinstance(cause, aiohttp.ClientSSLError):
+            why = "the TLS handshake failed"
+        elif isinstance(cause, aiohttp.ClientConnectorError):
+            unknown = isinstance(cause.os_error, socket.gaierror)
+            why = "its name does not resolve" if unknown else os.strerror(cause.errno or errno.ECONNREFUSED).lower()
+        elif isinstance(cause, aiohttp.ClientResponseError | aiohttp.http.HttpProcessingError):
+            return Failure(502, "upstream_invalid", f"{where} did not answer in valid HTTP")
+        elif isinstance(error, httpx.ConnectError) and cause is error:
+            why = "connection failed"
+        else:
+            return Failure(502, "upstream_cut", f"{where} closed the connection without a reply")
+        return Failure(502, "upstream_unreachable", f"cannot reach {where}: {why}")
+
+
+class Line:
+    """One request to the upstream at a time. The next, or hanging up, cancels what is left of the last."""
+
+    def __init__(self, upstream: Upstream) -> None:
+        self.upstream = upstream
+        self.response: Response | None = None
+
+    async def send(self, method: str, url: str, headers: Headers, body: bytes | AsyncIterator[bytes]) -> Response:
+        await self.hang_up()
+        self.response = await self.upstream.send(method, url, headers, body)
+        return self.response
+
+    async def hang_up(self) -> None:
+        response, self.response = self.response, None
+        if response:
+            await response.close()
+
+
+class _RepeatedHeaders(httpx.Headers):
+    """aiohttp reads headers through `items`, which would join those that repeat."""
+
+    def items(self) -> Any:
+        return self.multi_items()
