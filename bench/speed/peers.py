@@ -105,7 +105,7 @@ class Hop:
             self.launcher = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=env | self.peer.env
             )
-        while not listening(self.port):
+        while not answers(self.port):
             if self.launcher.poll() is not None or time.monotonic() > began + START_LIMIT:
                 raise SystemExit(f"{log.stem} did not start; see {log}")
             time.sleep(0.002)
@@ -149,7 +149,10 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def listening(port: int) -> bool:
-    with socket.socket() as probe:
-        # A connection to a closed port in the ephemeral range can, rarely, reach itself.
-        return probe.connect_ex(("127.0.0.1", port)) == 0 and probe.getsockname()[1] != port
+def answers(port: int) -> bool:
+    """Any HTTP reply will do. An open port would not: a server can bind it before it is ready to serve."""
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=START_LIMIT) as probe:
+        probe.sendall(b"GET /healthz HTTP/1.0\r\nhost: 127.0.0.1\r\n\r\n")
+        with probe.makefile("rb") as reply:
+            return reply.read(5) == b"HTTP/"
+    return False

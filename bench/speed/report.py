@@ -38,7 +38,7 @@ def report(workloads: list[Workload], results: Results) -> str:
             figure_rows(workloads, results),
             LEGEND,
         ),
-        table("Start-up", ["peer", "until it listens, ms", "CPU, µs", "memory, MB"], start_rows(results)),
+        table("Start-up", ["peer", "until it answers, ms", "CPU, µs", "memory, MB"], start_rows(results)),
         table(
             "Targets",
             ["workload", "figure", "Portkey", "unstall", "unstall / nginx", "Portkey / unstall", "goal", "result"],
