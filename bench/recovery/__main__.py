@@ -1,0 +1,3 @@
+from bench.recovery.cli import main
+
+raise SystemExit(main())
