@@ -110,7 +110,8 @@ class Ladder:
         if self._rejected:
             exchanges.append(self._rejected)
         if step == "prefill" and isinstance(request, ChatRequest):
-            body = request.prefilled(exchanges, self._carried)
+            # An upstream that has refused vLLM's flags would refuse Moonshot's too.
+            body = request.prefilled(exchanges, self._carried, partial=CONTINUE_FINAL_MESSAGE not in self._refused)
         elif self._as_instruction and exchanges and isinstance(request, ResponsesRequest):
             body = request.instructed([ours for _, ours in exchanges])
         else:

@@ -11,9 +11,10 @@ Step = Literal["resend", "nudge", "think_less", "prefill", "raise_cap", "fallbac
 Steps = Annotated[tuple[Annotated[Step, BeforeValidator(word)], ...], BeforeValidator(listed)]
 Mode = Literal["recover", "observe", "off"]
 
-_CODEX = ("write_stdin", "wait", "wait_agent", "read_file", "list_dir", "grep_files", "view_image")
+_CODEX_POLLING = ("write_stdin", "wait", "wait_agent", "wait_for_environment", "list_agents", "sleep", "curr_time")
+_CODEX_READING = ("read_file", "list_dir", "grep_files", "view_image", "get_goal", "get_context_remaining")
 _CODEX_MCP = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
-_PI_AND_OPENCODE = ("read", "grep", "find", "ls", "glob", "list", "todoread")
+_PI_AND_OPENCODE = ("read", "grep", "find", "ls", "glob", "list", "todoread", "lsp", "skill", "websearch")
 
 
 class Policy(BaseModel):
@@ -42,7 +43,8 @@ class Policy(BaseModel):
     recover_empty: bool = Field(False, description="also recover a clean stop that shows no sign of reasoning")
     silent_after_tools: Globs = Field((), description="tools after which silence is the intended reply")
     repeatable_tools: Globs = Field(
-        (*_CODEX, *_CODEX_MCP, *_PI_AND_OPENCODE), description="tools that a retry may call again unchanged"
+        (*_CODEX_POLLING, *_CODEX_READING, *_CODEX_MCP, *_PI_AND_OPENCODE),
+        description="tools that a retry may call again unchanged",
     )
     on_exhausted: Annotated[Literal["pass", "error"], BeforeValidator(word)] = Field(
         "pass", description="when recovery fails: pass the empty turn, or fail it with an error"

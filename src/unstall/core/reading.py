@@ -95,9 +95,11 @@ class Reading(ABC):
         """Why an attempt that ended with nothing visible stalled; None when it shows no sign of a stall."""
         if self.spent(cap):
             return "cap"
+        taken, made = self.tokens()
         hidden = (
             dig(self.usage, f"{self.OUTPUT_TOKENS}_details", "reasoning_tokens"),
             dig(self.usage, "reasoning_tokens"),
+            taken and _count(dig(self.usage, "total_tokens")) - taken - made,  # Gemini counts thinking only there.
         )
         return "stop" if self.thought or self.ending == "missing_call" or any(map(_count, hidden)) else None
 

@@ -1,7 +1,7 @@
 """From a stall to one reply: the retries, each held until it commits."""
 
 from unstall.core import checks, sse
-from unstall.core.codec import MALFORMED, dumps, loads
+from unstall.core.codec import MALFORMED, dumps, loads, merge
 from unstall.core.ladder import Ladder
 from unstall.core.outcome import Result
 from unstall.core.reading import COMMIT, Cause
@@ -34,7 +34,7 @@ class Recovery:
             return self.give_up(after, "exhausted", reason)
         body = self.ladder.body()
         if self.first.reply.litellm:  # Its cache takes no notice of headers; other upstreams refuse this field.
-            body["cache"] = {"no-cache": True}
+            body["cache"] = merge(body.get("cache"), {"no-cache": True})
         after.next = Retry(self, dumps(body))
         outcome.result = None
         outcome.steps.append(self.ladder.step)

@@ -52,4 +52,5 @@ def is_anthropic(block: Json) -> bool:
     """Whether a block of reasoning is, or is about to be, signed by Anthropic."""
     if dialect := block.get("format"):
         return str(dialect).startswith("anthropic")
-    return bool(block.get("signature"))
+    # OpenRouter's default format is Anthropic's.
+    return bool(block.get("signature")) or block.get("type") == "reasoning.encrypted"

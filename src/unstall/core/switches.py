@@ -26,8 +26,12 @@ SWITCHES = (
     ),
     # DashScope
     Switch("enable_thinking", ("enable_thinking",), {"enable_thinking": False, "thinking_budget": None}),
-    # DeepSeek, Moonshot, and Anthropic behind a gateway
-    Switch("thinking.type", ("thinking", "type"), {"thinking": {"type": "disabled", "budget_tokens": None}}),
+    # DeepSeek, Moonshot, and Anthropic behind a gateway, which refuses any other key beside `disabled`
+    Switch(
+        "thinking.type",
+        ("thinking", "type"),
+        {"thinking": {"type": "disabled", "budget_tokens": None, "display": None}},
+    ),
     # OpenRouter
     Switch(
         "reasoning.enabled",
@@ -54,6 +58,8 @@ def thinking_off(request: Request) -> list[Json]:
         return efforts
     # An effort left in the request would turn thinking back on in vLLM, and DeepSeek would refuse the pair.
     own: Json = {"reasoning_effort": None}
+    if dig(request.body, "reasoning", "effort"):
+        own["reasoning"] = {"effort": None}
     for patch in used:
         own |= {key: {**own[key], **value} if key in own else value for key, value in patch.items()}
     return [own, *efforts]

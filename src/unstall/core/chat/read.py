@@ -11,7 +11,15 @@ REASONING_FIELDS = frozenset(
     {*REASONING_TEXT, "reasoning_details", "thinking_blocks", "reasoning_items", "reasoning_opaque"}
 )
 # Fields that are no output. Any other field with a value is output that we do not know.
-_METADATA = frozenset({"role", "name", "index", "channel", "token_id", "extra_content", "provider_specific_fields"})
+_METADATA = frozenset(
+    {
+        *("role", "name", "index", "channel", "token_id", "extra_content", "provider_specific_fields"),
+        "metadata",  # Mistral
+        "hidden_states",  # SGLang
+    }
+)
+# Finishes of a generation that broke off, which LiteLLM renames to `stop`.
+_BROKEN_OFF = ("error", "network_error", "abort", "insufficient_system_resource")
 # The keys under which a block of reasoning keeps its text, or further blocks.
 _BLOCK_TEXT = ("text", "thinking", "summary")
 
@@ -72,6 +80,8 @@ class ChatReading(Reading):
                 self.trouble = "refusal"
             elif field == "role":
                 self.roles += 1
+            elif field == "provider_specific_fields" and dig(value, "compaction_blocks"):
+                self.output = "other_output"  # Anthropic pauses after compacting, and LiteLLM calls that `length`.
             elif field not in _METADATA:
                 self.output = "other_output"
         return kind
@@ -117,18 +127,20 @@ class ChatReading(Reading):
         self.size += len(piece) + len(name)
 
     def _finish(self, choice: Json) -> None:
-        finish = choice["finish_reason"]
-        malformed = "malformed" in f"{finish} {choice.get('native_finish_reason')}".lower()
-        if malformed or finish in ("tool_calls", "function_call"):
+        # LiteLLM moves an upstream's own keys there, and the finish that it has renamed.
+        choice = {**(choice.get("provider_specific_fields") or {}), **choice}
+        finish, native = choice["finish_reason"], str(choice.get("native_finish_reason")).lower()
+        if "malformed" in f"{finish} {native}".lower() or finish in ("tool_calls", "function_call"):
             self._end("missing_call")
         elif finish == "length":
             self._end("cap")
-        elif finish != "stop":
+        elif finish != "stop" or native in _BROKEN_OFF:
             self.trouble = "filter" if finish == "content_filter" else "unknown_finish"
         else:
             self._end("stop")
             # An integer here is the id of an end-of-turn token.
-            if not self.output and any(isinstance(choice.get(key), str) for key in ("stop_reason", "matched_stop")):
+            matched = any(isinstance(choice.get(key), str) for key in ("stop_reason", "matched_stop"))
+            if not self.output and (matched or native == "stop_sequence"):
                 self.trouble = "stop_string"
 
 

@@ -53,9 +53,11 @@ class ChatRequest(Request):
             messages += [self._assistant(said), {"role": "user", "content": answer}]
         return {**self.body, "messages": messages}
 
-    def prefilled(self, exchanges: list[tuple[str, str]], reasoning: str) -> Json:
+    def prefilled(self, exchanges: list[tuple[str, str]], reasoning: str, *, partial: bool) -> Json:
         body = self.continued(exchanges)
-        body["messages"].append({**self._assistant(f"<think>\n{reasoning}\n</think>\n\n"), "prefix": True})
+        # DeepSeek and Mistral know `prefix`; Moonshot and DashScope know `partial`.
+        flags = {"prefix": True, "partial": True} if partial else {"prefix": True}
+        body["messages"].append(self._assistant(f"<think>\n{reasoning}\n</think>\n\n") | flags)
         return body
 
     def _assistant(self, text: str) -> Json:

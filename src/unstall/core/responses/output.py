@@ -40,7 +40,8 @@ class Output:
         if item["type"] == "message" and self._inline:
             return {**item, "content": [_without_thought(part) for part in item.get("content") or ()]}
         # LiteLLM wraps Anthropic's signed blocks, as JSON, in `encrypted_content`.
-        signed = is_anthropic(item) or '"signature"' in (item.get("encrypted_content") or "")
+        wrapped = item.get("encrypted_content") or ""
+        signed = is_anthropic(item) or '"signature"' in wrapped or '"redacted_thinking"' in wrapped
         if item["type"] == "reasoning" and self._nudged and signed:
             return {key: value for key, value in item.items() if key not in ("signature", "encrypted_content")}
         return item
