@@ -4,10 +4,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from unstall.exchange import Proxy
+from unstall.status import page
 
 PATHS = frozenset({"/healthz", "/readyz", "/metrics", "/unstall", "/unstall/"})
 
@@ -19,6 +20,9 @@ def make_admin(proxy: Proxy, is_ready: Callable[[], bool]) -> FastAPI:
         await proxy.upstream.close()
 
     admin = FastAPI(lifespan=lifespan, openapi_url=None)
+    metrics = proxy.telemetry.metrics
+    metrics.held.set_function(lambda: proxy.budget.used)
+    metrics.held_limit.set(proxy.budget.limit)
 
     @admin.api_route("/healthz", methods=["GET", "HEAD"])
     async def healthz() -> Response:
@@ -29,8 +33,15 @@ def make_admin(proxy: Proxy, is_ready: Callable[[], bool]) -> FastAPI:
     async def readyz() -> Response:
         return JSONResponse({"status": "ready"}) if is_ready() else JSONResponse({"status": "draining"}, 503)
 
-    @admin.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(proxy.telemetry.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    # Not async, so it runs in a thread: with 100 models, a scrape is long enough to be felt in the streams.
+    @admin.api_route("/metrics", methods=["GET", "HEAD"])
+    def scrape() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    # Both, since a redirect would lose the prefix of a proxy in front of us.
+    @admin.api_route("/unstall", methods=["GET", "HEAD"])
+    @admin.api_route("/unstall/", methods=["GET", "HEAD"])
+    async def status() -> Response:
+        return HTMLResponse(page.render(proxy.telemetry.history, proxy.settings.mode), headers=page.HEADERS)
 
     return admin

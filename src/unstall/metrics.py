@@ -1,56 +1,129 @@
-"""Prometheus metrics."""
+"""The counts of all turns since the start, for Prometheus and for the status page.
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+`rate()` cannot see the event that creates a series. So every series of a model is shown, at 0, from the model's first
+turn on. That takes fixed label values, which is why the reasons are a metric of their own.
+"""
 
-from unstall.core.outcome import Outcome
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate, product
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+
+from unstall.core.api import CHAT, RESPONSES
+from unstall.core.outcome import Outcome, Result
+from unstall.core.policy import Step
+from unstall.core.reading import Cause
 
 MAX_MODELS = 100
 OTHER_MODEL = "(other)"
 
+Counts = Counter[tuple[str, ...]]  # By a metric's name and the values of its labels, without the API and the model.
+
+_CAUSES = get_args(Cause)
+_AFTER_STALL = tuple(result for result in get_args(Result) if result not in ("healthy", "left_alone"))
+_COUNTERS: dict[str, tuple[str, dict[str, tuple[str, ...]]]] = {
+    "turns": ("Watched turns.", {"outcome": get_args(Result)}),
+    "attempts": ("Attempts: one for each turn, and its retries.", {}),
+    "stalls": ("Turns whose first attempt stalled.", {"cause": _CAUSES, "outcome": _AFTER_STALL}),
+    "steps": (
+        "Retries, by step and whether they recovered the turn.",
+        {"cause": _CAUSES, "step": get_args(Step), "won": ("true", "false")},
+    ),
+    "extra_tokens": ("Tokens billed for retries.", {"cause": _CAUSES, "direction": ("input", "output")}),
+    "unmetered_retries": ("Retries that reported no usage, so their tokens are not counted.", {"cause": _CAUSES}),
+}
+_BOUNDS = (0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 300)
+_BUCKETS = (*(str(float(bound)) for bound in _BOUNDS), "+Inf")
+# The reasons that the alert rules look for, which must not miss their first event either.
+_ALERTED = (
+    *product(("left_alone", "failed"), ("holding_limit",)),
+    *product(("error", "failed"), ("internal_error",)),
+    *product(
+        ("error",), ("status_5xx", "upstream_cut", "upstream_invalid", "upstream_timeout", "upstream_unreachable")
+    ),
+)
+
+
+def printable(model: str) -> str:
+    """Without control characters, direction overrides and lone surrogates."""
+    return "".join(char if char.isprintable() else "\N{REPLACEMENT CHARACTER}" for char in model)
+
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self._models: set[str] = set()
-        turn, stall = ("api", "model"), ("api", "model", "cause")
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"unstall_{name}", meaning, labels, registry=registry)
-
-        self._turns = counter("turns", "Watched turns.", *turn, "outcome", "reason")
-        self._stalls = counter("stalls", "Turns whose first attempt stalled.", *stall, "outcome")
-        self._attempts = counter("attempts", "Generations asked of the upstream.", *turn)
-        self._steps = counter("steps", "Retries, by step and whether they recovered the turn.", *stall, "step", "won")
-        self._tokens = counter("extra_tokens", "Tokens billed for retries.", *stall, "direction")
-        self._unmetered = counter("unmetered_attempts", "Attempts of stalled turns that reported no usage.", *stall)
-        self._seconds = Histogram(
-            "unstall_recovery_seconds",
-            "From a stall until a retry committed.",
-            stall,
-            buckets=(0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 300),
-            registry=registry,
-        )
-
-    def label(self, outcome: Outcome) -> str:
-        """Clients choose the name, so only the first few that the upstream accepts get a label of their own."""
-        model = outcome.model.encode(errors="replace").decode()
-        if model and outcome.status == 200 and len(self._models) < MAX_MODELS:
-            self._models.add(model)
-        return model if model in self._models else OTHER_MODEL
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        self.held = Gauge("unstall_held_bytes", "Bytes of requests and replies held now.", registry=self.registry)
+        self.held_limit = Gauge("unstall_held_limit_bytes", "max_held_total_bytes.", registry=self.registry)
+        self.counts: dict[tuple[str, str], Counts] = {(api.name, OTHER_MODEL): Counter() for api in (CHAT, RESPONSES)}
+        self.reasons: Counter[tuple[str, str]] = Counter(dict.fromkeys(_ALERTED, 0))
+        self._seconds: dict[tuple[str, str, str], float] = {}
+        self._labels: dict[str, str] = {}
 
     def record(self, outcome: Outcome) -> None:
-        turn = (outcome.api, self.label(outcome))
-        self._turns.labels(*turn, outcome.result, outcome.reason or "").inc()
-        self._attempts.labels(*turn).inc(outcome.attempts)
-        if not outcome.cause:
+        turn, result = (outcome.api, self._label(outcome)), outcome.result or "cancelled"
+        if (counts := self.counts.get(turn)) is None:
+            counts = self.counts[turn] = Counter()
+        counts["turns", result] += 1
+        counts["attempts",] += outcome.attempts
+        if result != "healthy" and (reason := _reason(outcome)):
+            self.reasons[result, reason] += 1
+        if not (cause := outcome.cause):
             return
-        stall, recovered = (*turn, outcome.cause), outcome.result == "recovered"
-        self._stalls.labels(*stall, outcome.result).inc()
+        counts["stalls", cause, result] += 1
         for number, step in enumerate(outcome.steps, 1):
-            self._steps.labels(*stall, step, str(recovered and number == len(outcome.steps)).lower()).inc()
-        self._tokens.labels(*stall, "input").inc(outcome.extra_input)
-        self._tokens.labels(*stall, "output").inc(outcome.extra_output)
-        self._unmetered.labels(*stall).inc(outcome.unmetered)
-        if recovered:
-            self._seconds.labels(*stall).observe(outcome.recovery_seconds or 0)
+            won = result == "recovered" and number == len(outcome.steps)
+            counts["steps", cause, step, str(won).lower()] += 1
+        counts["extra_tokens", cause, "input"] += outcome.extra_input
+        counts["extra_tokens", cause, "output"] += outcome.extra_output
+        counts["unmetered_retries", cause] += outcome.unmetered_retries
+        if result == "recovered":
+            seconds = outcome.recovery_seconds or 0
+            counts["recovery_seconds", cause, _BUCKETS[bisect_left(_BOUNDS, seconds)]] += 1
+            self._seconds[*turn, cause] = self._seconds.get((*turn, cause), 0) + seconds
+
+    def _label(self, outcome: Outcome) -> str:
+        """Clients choose the name, so only the first few that the upstream accepts get a label of their own."""
+        model = outcome.model
+        if model not in self._labels:
+            if not model or outcome.status != 200 or len(self._labels) >= MAX_MODELS:
+                return OTHER_MODEL
+            self._labels[model] = printable(model)
+        return self._labels[model]
+
+    def collect(self) -> Iterator[Metric]:
+        # A scrape runs in a thread, so it works on copies.
+        turns = [(turn, dict(counts)) for turn, counts in list(self.counts.items())]
+        seconds, reasons = dict(self._seconds), dict(self.reasons)
+
+        for name, (meaning, labels) in _COUNTERS.items():
+            counter = CounterMetricFamily(f"unstall_{name}", meaning, labels=["api", "model", *labels])
+            for (turn, counts), values in product(turns, product(*labels.values())):
+                counter.add_metric([*turn, *values], counts.get((name, *values), 0))
+            yield counter
+
+        counter = CounterMetricFamily("unstall_reasons", "Why turns were not healthy.", labels=["outcome", "reason"])
+        for values, count in reasons.items():
+            counter.add_metric(values, count)
+        yield counter
+
+        histogram = HistogramMetricFamily(
+            "unstall_recovery_seconds", "From a stall until a retry committed.", labels=["api", "model", "cause"]
+        )
+        for (turn, counts), cause in product(turns, _CAUSES):
+            within = accumulate(counts.get(("recovery_seconds", cause, bucket), 0) for bucket in _BUCKETS)
+            histogram.add_metric([*turn, cause], [*zip(_BUCKETS, within, strict=True)], seconds.get((*turn, cause), 0))
+        yield histogram
+
+
+def _reason(outcome: Outcome) -> str | None:
+    """Every reason is a word of ours, except that the upstream chooses a status. That is reduced to its class."""
+    if not (outcome.reason or "").startswith("status"):
+        return outcome.reason
+    status = str(outcome.reason).partition("_")[2] or str(outcome.status)
+    return "status_429" if status == "429" else f"status_{status[0]}xx"

@@ -8,6 +8,7 @@ from structlog.typing import FilteringBoundLogger
 from unstall.core.outcome import Outcome
 from unstall.failure import Failure
 from unstall.metrics import Metrics
+from unstall.status.history import History
 
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-([0-9a-f]{32})-")
 _WENT_WRONG = ("exhausted", "failed", "error")
@@ -17,8 +18,10 @@ class Telemetry:
     def __init__(self, log: FilteringBoundLogger) -> None:
         self.log = log
         self.metrics = Metrics()
+        self.history = History(self.metrics)
 
     def record(self, outcome: Outcome, headers: dict[bytes, bytes]) -> None:
+        self.history.before_counting(outcome)
         self.metrics.record(outcome)
         fields: dict[str, object] = {
             "outcome": outcome.result,

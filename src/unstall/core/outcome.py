@@ -36,13 +36,23 @@ class Outcome:
     billed_output: int = 0
     extra_input: int = 0  # The retries' share of the billed tokens.
     extra_output: int = 0
-    unmetered: int = 0  # Attempts whose usage the upstream did not report.
+    metered: int = 0  # Attempts whose usage the upstream reported.
+    metered_retries: int = 0
     seconds: float = 0.0
     recovery_seconds: float | None = None  # From the stall until a retry committed or recovery ended.
 
     @property
     def attempts(self) -> int:
         return 1 + len(self.steps)
+
+    @property
+    def unmetered(self) -> int:
+        """Attempts of a stalled turn with no usage: also a retry that was dropped before it could report any."""
+        return self.attempts - self.metered if self.cause else 0
+
+    @property
+    def unmetered_retries(self) -> int:
+        return len(self.steps) - self.metered_retries
 
     @property
     def retried(self) -> bool:
@@ -54,10 +64,11 @@ class Outcome:
     def bill(self, reading: Reading) -> None:
         """Count the latest attempt."""
         taken, made = reading.tokens()
-        self.unmetered += reading.usage is None
+        self.metered += reading.usage is not None
         self.billed_input += taken
         self.billed_output += made
         if self.steps:
+            self.metered_retries += reading.usage is not None
             self.extra_input += taken
             self.extra_output += made
 
@@ -73,6 +84,6 @@ class Outcome:
             "cause": self.cause,
             "steps": self.steps,
             "attempts": self.attempts,
-            "billed_usage": billed if self.unmetered < self.attempts else None,
+            "billed_usage": billed if self.metered else None,
         }
         return report | {key: value for key in ("reason", "unmetered") if (value := getattr(self, key))}
