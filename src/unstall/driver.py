@@ -136,10 +136,8 @@ class Driver:
                 forwarding.check_path(f"/{name}")
                 url = f"{path.rstrip('/')}/{name}{mark}{query}"
                 response = await line.send("GET", url, forwarding.new_request_headers(headers), b"")
-                body = bytearray()
-                while (chunk := await response.read()) and len(body) < self._settings.max_held_bytes:
-                    body += chunk
-                return {"output": [dict(item) for item in loads(bytes(body))["output"]]}
+                body = await response.read_all(self._settings.max_held_bytes)
+                return {"output": [dict(item) for item in loads(body)["output"]]}
         finally:
             watchdog.clear_deadline()
             await line.hang_up()

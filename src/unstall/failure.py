@@ -1,4 +1,4 @@
-"""What can end an exchange early."""
+"""What can end an exchange or a command early."""
 
 from unstall.core.codec import Json, error
 
@@ -17,3 +17,7 @@ class Failure(Exception):
 
 class ClientGone(Exception):
     """There is nobody left to tell."""
+
+
+class UsageError(Exception):
+    """Stops a command, with one line for each thing that the user has to put right."""

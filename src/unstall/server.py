@@ -14,14 +14,11 @@ from starlette.types import ASGIApp
 
 from unstall.app import App
 from unstall.connection import Connection
+from unstall.failure import UsageError
 
 # Longer than load balancers keep an idle connection, so that they never send on one that we are closing.
 _IDLE_SECONDS = 620
 _BACKLOG = 8192
-
-
-class ListenError(Exception):
-    pass
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -30,7 +27,7 @@ def listen(host: str, port: int) -> socket.socket:
         both = host.strip("[]") == "::" and socket.has_dualstack_ipv6()
         return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
     except OSError as error:
-        raise ListenError(f"cannot listen on {host}:{port}: {str(error.strerror).partition(' (while')[0]}") from None
+        raise UsageError(f"cannot listen on {host}:{port}: {str(error.strerror).partition(' (while')[0]}") from None
 
 
 class Server(uvicorn.Server):

@@ -13,6 +13,7 @@ from pydantic_settings import EnvSettingsSource
 
 from unstall.core.policy import Policy
 from unstall.core.values import bare, word
+from unstall.failure import UsageError
 from unstall.settings import Settings
 
 # What Kubernetes sets for a Service whose name starts with "unstall".
@@ -20,10 +21,6 @@ _SERVICE_LINK = re.compile(r"(\w+_)?(service_(host|port\w*)|port_\d+_(tcp|udp|sc
 _SERVICE_URL = re.compile(r"(tcp|udp|sctp)://")
 # For these an empty value is a value; for the others it is how Compose and Helm leave a variable unset.
 _LISTS = ("steps_after_stop", "steps_after_cap", "silent_after_tools", "repeatable_tools")
-
-
-class SettingsError(Exception):
-    """One line for each problem."""
 
 
 def load(flags: Mapping[str, Any]) -> Settings:
@@ -43,7 +40,7 @@ def load(flags: Mapping[str, Any]) -> Settings:
     try:
         return Settings.model_validate(values)
     except ValidationError as invalid:
-        raise SettingsError("\n".join(_explain(problem, names) for problem in invalid.errors())) from None
+        raise UsageError("\n".join(_explain(problem, names) for problem in invalid.errors())) from None
 
 
 def _variables() -> dict[str, Any]:
@@ -61,11 +58,11 @@ def _file(path: Path) -> dict[str, Any]:
     try:
         values = _plain_keys(tomllib.loads(path.read_text(encoding="utf-8-sig")), path)
     except OSError as error:
-        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise SettingsError(f"{path} is not UTF-8; save it with that encoding") from None
+        raise UsageError(f"{path} is not UTF-8; save it with that encoding") from None
     except tomllib.TOMLDecodeError as error:
-        raise SettingsError(f"{path} is not valid TOML: {error}") from None
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
     if isinstance(tables := values.get("models"), dict):
         values["models"] = {
             glob: _plain_keys(table, path) if isinstance(table, dict) else table for glob, table in tables.items()
@@ -77,7 +74,7 @@ def _plain_keys(table: dict[str, Any], path: Path) -> dict[str, Any]:
     plain: dict[str, Any] = {}
     for key, value in table.items():
         if word(key) in plain:
-            raise SettingsError(f"{word(key)} is set twice in {path}")
+            raise UsageError(f"{word(key)} is set twice in {path}")
         plain[word(key)] = value
     return plain
 

@@ -55,6 +55,13 @@ class Response:
         self.ended = not chunk
         return chunk
 
+    async def read_all(self, limit: int) -> bytes:
+        """The body, or about `limit` bytes of it."""
+        body = bytearray()
+        while len(body) < limit and (chunk := await self.read()):
+            body += chunk
+        return bytes(body)
+
 
 class Upstream:
     def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> None:
