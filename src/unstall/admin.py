@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
@@ -41,7 +41,10 @@ def make_admin(proxy: Proxy, is_ready: Callable[[], bool]) -> FastAPI:
     # Both, since a redirect would lose the prefix of a proxy in front of us.
     @admin.api_route("/unstall", methods=["GET", "HEAD"])
     @admin.api_route("/unstall/", methods=["GET", "HEAD"])
-    async def status() -> Response:
-        return HTMLResponse(page.render(proxy.telemetry.history, proxy.settings.mode), headers=page.HEADERS)
+    async def status(request: Request) -> Response:
+        settings = proxy.settings
+        host = request.headers.get("host") if settings.admin_port is None else None
+        address = host or f"HOST:{settings.port}"
+        return HTMLResponse(page.render(proxy.telemetry.history, settings.mode, address), headers=page.HEADERS)
 
     return admin

@@ -24,10 +24,10 @@ def over_time(history: History) -> str:
             turns.append(_bar("plain", index, period.answered, most_turns, title))
     each, hours = "minute" if minutes == 1 else f"{minutes} minutes", minutes * _BARS / 60
     return f"""<figure>
-<figcaption><span>Stalls per {each}, at most {most_stalls:,}</span>
+<figcaption><span>Stalls per {each} (peak {most_stalls:,})</span>
 <span><i class="won"></i>recovered <i class="lost"></i>not recovered</span></figcaption>
 <svg id="stalls" role="img" aria-label="Stalls over time">{"".join(stalls)}</svg>
-<p>Turns per {each}, at most {most_turns:,}</p>
+<p>Turns per {each} (peak {most_turns:,})</p>
 <svg id="turns" role="img" aria-label="Turns over time">{"".join(turns)}</svg>
 <p><span>{hours:g} h ago</span><span>{f"{hours / 2:g} h" if hours > 1 else "30 min"} ago</span><span>now</span></p>
 </figure>"""

@@ -1,4 +1,4 @@
-"""The status page, as one HTML document with no script. Only a model's name comes from a client; see `_name`."""
+"""The status page, as one HTML document with no script. Only `address` and models' names come from clients."""
 
 import base64
 import hashlib
@@ -25,9 +25,10 @@ _NONE = "\N{EN DASH}"
 _CAUSES = {"stop": "silent stop", "cap": "cap spent"}
 
 
-def render(history: History, mode: str) -> str:
+def render(history: History, mode: str, address: str) -> str:
+    """`address` is the host and port at which clients reach the proxy."""
     total = in_all(history.metrics)
-    parts = [_verdict(total, mode, history.metrics.reasons["left_alone", "empty"])]
+    parts = [_verdict(total, mode, address, history.metrics.reasons["left_alone", "empty"])]
     if total.answered:
         parts += [_tiles(total), chart.over_time(history), _models(by_model(history.metrics))]
     if history.stalls:
@@ -49,15 +50,15 @@ def render(history: History, mode: str) -> str:
 """
 
 
-def _verdict(total: Figures, mode: str, empty: int) -> str:
+def _verdict(total: Figures, mode: str, address: str, empty: int) -> str:
     stalled = f"{total.stalls:,} of {_count(total.answered, 'turn')} stalled"
     if not total.turns and mode == "off":
         title, text = "Nothing is watched", "Set <code>mode</code> to <code>observe</code> or <code>recover</code>."
     elif not total.turns:
         title = "No turns yet"
         text = (
-            "Set your client's base URL to the proxy, as in <code>OPENAI_BASE_URL=http://HOST:PORT/v1</code>, and use "
-            "it as usual. Each Chat Completions or Responses turn is counted here when it ends."
+            f"Set your client's base URL to <code>http://{escape(address)}/v1</code> and work as usual. "
+            "Each Chat Completions or Responses turn is counted here when it ends."
         )
     elif not total.answered:
         title, text = "No turn has been answered yet", "Check <code>upstream</code> and the client's key."
@@ -82,7 +83,7 @@ def _verdict(total: Figures, mode: str, empty: int) -> str:
             (total.stalls - total.tried - total.observed, "cancelled"),
         )
         text = ", ".join(f"{count:,} {what}" for count, what in rest if count)
-        text = f"Of the rest: {text}." if text else "Each of them reached its client as an ordinary answer."
+        text = f"The other stalls: {text}." if text else "Each of them reached its client as an ordinary answer."
     if unanswered := total.turns - total.answered:
         text += f" Not counted: {_count(unanswered, 'turn')} that failed or that the client left; the log says why."
     if empty:

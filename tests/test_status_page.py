@@ -1,0 +1,233 @@
+import json
+import tracemalloc
+
+import pytest
+
+from tests.harness.browser import chromium, new_tab
+from tests.harness.upstream import Reply, refusal
+from tests.harness.wires import CHAT, CHAT_JSON, RESPONSES
+from unstall.core.outcome import Outcome
+from unstall.metrics import MAX_MODELS, Metrics
+from unstall.status import page
+from unstall.status.history import LATEST_STALLS, MINUTES, History
+
+ODD_NAMES = {
+    '"><img src=x onerror="document.title=1"><script>document.title=2</script>': None,
+    "</style></table><h1>&amp; 'x' {y}": None,
+    "a\n\0\x1b[31m\u202eb": "a\ufffd\ufffd\ufffd[31m\ufffdb",
+    "half \ud83d": "half \ufffd",
+    "思考-🧠": None,
+    "W" * 50_000: "W" * 200,
+}
+
+
+@pytest.fixture(scope="module")
+def devtools():
+    with chromium() as url:
+        yield url
+
+
+@pytest.fixture
+async def tab(devtools):
+    async with new_tab(devtools) as tab:
+        yield tab
+
+
+@pytest.fixture
+def turn(upstream):
+    async def turn(proxy, model, *replies, wire=CHAT, **request):
+        upstream.script(*replies)
+        number = len(proxy.lines()) + 1
+        await proxy.ask(wire, wire.request(model=model, **request))
+        await proxy.turn(number)
+
+    return turn
+
+
+async def texts(tab, selector):
+    return await tab.value(f"[...document.querySelectorAll({json.dumps(selector)})].map(each => each.textContent)")
+
+
+async def rows(tab, table):
+    cells = "row => [...row.cells].map(cell => cell.textContent)"
+    return await tab.value(f"[...document.querySelectorAll('#{table} tbody tr')].map({cells})")
+
+
+class Past:
+    """A history on a clock that the test moves."""
+
+    def __init__(self):
+        self.now = 86_400.0
+        self.history = History(Metrics(), lambda: self.now)
+
+    def add(self, result, count=1, model="m", **fields):
+        for _ in range(count):
+            cause = "stop" if result in ("observed", "recovered", "exhausted") else None
+            outcome = Outcome("chat", model, status=200, result=result, cause=cause, **fields)
+            self.history.before_counting(outcome)
+            self.history.metrics.record(outcome)
+
+    def page(self):
+        return page.render(self.history, "recover", "localhost:8484")
+
+
+async def test_the_page_shows_rates_cost_and_the_latest_stalls(proxy, turn, tab):
+    for _ in range(5):
+        await turn(proxy, "a", CHAT.reply(text="hi"))
+    await turn(proxy, "a", refusal(status=500))
+    await turn(proxy, "a", CHAT.reply("hm"), CHAT.reply(text="42", usage=(1000, 20)))
+    stall, answer = RESPONSES.reply("hm", cut=True), RESPONSES.reply(text="42", usage=(500, 1))
+    await turn(proxy, "a", stall, answer, wire=RESPONSES)
+    await turn(proxy, "a", *(CHAT.reply("hm", usage=(30, 3)) for _ in range(3)))
+    await turn(proxy, "b", CHAT.reply(text="hi"))
+    await tab.open(f"{proxy.url}/unstall/")
+
+    assert await texts(tab, "h1") == ["3 of 9 turns stalled, and 2 were recovered"]
+    assert "1 could not be recovered. Not counted: 1 turn that failed" in (await texts(tab, "#advice"))[0]
+    assert await texts(tab, "dd") == ["33.3% 2 silent stops, 1 spent cap", "66.7% 2 of 3 stalls", "1,587 4 retries"]
+    assert await rows(tab, "models") == [
+        ["a", "8", "3", "37.5%", "66.7%", "4", "1,560", "27"],
+        ["b", "1", "0", "0%", "\N{EN DASH}", "0", "0", "0"],
+    ]
+    assert [[*row[2:6], row[7]] for row in await rows(tab, "latest")] == [
+        ["chat", "silent stop", "exhausted", "nudge, think_less", "66"],
+        ["responses", "cap spent", "recovered", "think_less", "501"],
+        ["chat", "silent stop", "recovered", "nudge", "1,020"],
+    ]
+    assert await tab.value("document.querySelector('#stalls .won').getBoundingClientRect().height") > 10
+
+
+async def test_observe_mode_says_whether_you_have_the_problem(serve, turn, tab):
+    proxy, verdicts = await serve(mode="observe"), []
+    for reply in (None, refusal(status=401), CHAT.reply(text="hi"), CHAT.reply("hm")):
+        if reply:
+            await turn(proxy, "m", reply)
+        await tab.open(f"{proxy.url}/unstall")
+        verdicts += await texts(tab, "h1")
+    assert verdicts == [
+        "No turns yet",
+        "No turn has been answered yet",
+        "No stall in 1 turn",
+        "You have this problem: 1 of 2 turns stalled",
+    ]
+    assert "Set mode to recover" in (await texts(tab, "#advice"))[0]
+
+
+async def test_retries_with_no_usage_are_not_shown_as_free(proxy, turn, tab):
+    await turn(proxy, "never", CHAT.reply("hm", usage=None), CHAT.reply(text="42", usage=None))
+    await turn(proxy, "partly", CHAT.reply("hm"), CHAT.reply("hm", usage=None), CHAT.reply(text="42", usage=(8, 2)))
+    await turn(proxy, "retries", CHAT.reply("hm", usage=None), CHAT.reply(text="42", usage=(4, 1)))
+    await tab.open(f"{proxy.url}/unstall/")
+    costs = {row[0]: row[-2:] for row in await rows(tab, "models")}
+    assert costs == {"never": ["unknown", "unknown"], "partly": ["≥ 8", "≥ 2"], "retries": ["4", "1"]}
+    assert (await texts(tab, "dd"))[2] == "≥ 15 4 retries, of which 2 reported no usage"
+
+
+@pytest.mark.parametrize("width", [320, 700, 980])
+async def test_a_model_name_stays_text_and_inside_the_window(proxy, turn, tab, width):
+    for name in ODD_NAMES:
+        stall = RESPONSES.reply("hm", usage=(1_000_000, 9000))  # The widest row: it ends as `upstream_invalid`.
+        await turn(proxy, name, stall, stall, Reply([], before=[b"no HTTP\r\n\r\n"]), wire=RESPONSES)
+    await tab.open(f"{proxy.url}/unstall/", width=width)
+    shown = [text or name for name, text in ODD_NAMES.items()]
+    assert await texts(tab, "#models tbody th") == shown
+    assert await texts(tab, "#latest tbody th") == shown[::-1]
+    assert await tab.value("[...document.querySelectorAll('#models bdi')].map(name => name.title)") == shown
+    assert await texts(tab, "img, script, bdi *") == []
+    assert await tab.value("document.documentElement.scrollWidth") == width
+
+
+async def test_the_page_loads_nothing_else_and_its_policy_allows_only_its_own_style(proxy, upstream, turn, tab):
+    await turn(proxy, "m", CHAT.reply("hm"), CHAT.reply(text="42"))
+    backgrounds = set()
+    for scheme in ("light", "dark"):
+        await tab.open(f"{proxy.url}/unstall/", scheme=scheme)
+        backgrounds.add(await tab.value("getComputedStyle(document.body).backgroundColor"))
+    assert len(backgrounds) == 2
+    assert tab.events("Log.entryAdded") == []
+    urls = {event["request"]["url"] for event in tab.events("Network.requestWillBeSent")}
+    assert urls - {"data:,"} == {f"{proxy.url}/unstall/"}
+
+    await tab.value("""for (const [tag, text] of [['script', 'document.title = 1'], ['style', 'h1 {display: none}']])
+        document.body.append(Object.assign(document.createElement(tag), {textContent: text}))""")
+    assert await tab.value("document.title") == "unstall"
+    assert await tab.value("getComputedStyle(document.querySelector('h1')).display") == "block"
+    assert [request.method for request in upstream.requests] == ["POST", "POST"]  # No /favicon.ico.
+
+
+async def test_the_page_holds_no_content(proxy, turn):
+    stall, answer = CHAT_JSON.reply("SECRET thought"), CHAT_JSON.reply(text="SECRET answer")
+    await turn(proxy, "m", stall, answer, wire=CHAT_JSON, prompt="SECRET prompt")
+    html = (await proxy.http.get("/unstall/")).text
+    assert "Latest stalls" in html and "SECRET" not in html
+
+
+async def test_the_empty_page_gives_the_base_url_as_text(proxy):
+    assert f"<code>{proxy.url}/v1</code>" in (await proxy.http.get("/unstall/")).text
+    assert "http://&lt;b&gt;/v1" in (await proxy.http.get("/unstall/", headers={"host": "<b>"})).text
+
+
+async def test_the_page_moves_to_the_admin_port(serve):
+    proxy = await serve(admin_port=0)
+    assert "No turns yet" in (await proxy.http.get(f"{proxy.server.urls[1]}/unstall/")).text
+    assert "unscripted" in (await proxy.http.get("/unstall/")).text
+
+
+@pytest.mark.parametrize(
+    ("turns", "words"),
+    [
+        ({"healthy": 99}, "too few to rule stalls out"),
+        ({"healthy": 600}, "likely below 0.5%"),
+        ({"healthy": 5000, "observed": 1}, "<b>&lt;0.1%</b>"),
+        ({"recovered": 5000, "exhausted": 1}, "<b>99.9%</b>"),
+    ],
+)
+def test_the_page_claims_no_more_than_the_counts_show(turns, words):
+    past = Past()
+    for result, count in turns.items():
+        past.add(result, count)
+    assert words in past.page()
+
+
+def test_empty_turns_point_to_the_setting_that_recovers_them():
+    past = Past()
+    past.add("left_alone", 2, reason="empty")
+    assert "2 turns; see <code>recover_empty</code>" in past.page()
+
+
+def test_the_chart_puts_each_turn_in_its_period_and_widens_with_the_uptime():
+    past = Past()
+    past.add("healthy", 7)
+    past.now += 60
+    past.add("recovered")
+    past.add("exhausted")
+    past.now += 120
+    past.add("healthy")
+    past.now += 60
+    assert past.history.periods(4, 1) == [(2, 2, 1), (0, 0, 0), (1, 0, 0), (0, 0, 0)]
+    assert past.history.periods(2, 3) == [(9, 2, 1), (1, 0, 0)]
+    assert "Turns per minute (peak 7)" in past.page()
+    past.now += 3600
+    assert "Turns per 3 minutes (peak 9)" in past.page()
+    past.now += 86_400
+    assert "Turns per 24 minutes (peak 0)" in past.page()
+
+
+def test_memory_and_the_page_stop_growing():
+    past = Past()
+
+    def a_day():
+        for _ in range(MINUTES):
+            past.now += 60
+            past.add("recovered", steps=["nudge"])
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        first, second = a_day(), a_day()
+    finally:
+        tracemalloc.stop()
+    assert second - first < first / 3
+    for number in range(3 * MAX_MODELS):
+        past.add("recovered", model=f"m-{number}")
+    assert past.page().count('<th scope="row">') == MAX_MODELS + 1 + LATEST_STALLS
