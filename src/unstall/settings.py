@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_val
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from unstall.core.policy import Mode, Policy
-from unstall.core.values import Seconds, Word, bare, word
+from unstall.core.values import Count, Seconds, Word, bare, word
 
 _MB = 2**20
 _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
@@ -47,7 +47,7 @@ def _binary_units(value: Any) -> Any:
 
 
 Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_binary_units)]
-Port = Annotated[int, Field(ge=0, le=65535)]
+Port = Annotated[Count, Field(ge=0, le=65535)]
 
 
 class Settings(BaseSettings, Policy):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from unstall.core.values import Globs, Patch, Prose, Seconds, Word, listed, word
+from unstall.core.values import Count, Globs, Patch, Prose, Seconds, Word, listed, word
 
 Step = Literal["resend", "nudge", "think_less", "prefill", "raise_cap", "fallback"]
 Steps = Annotated[tuple[Annotated[Step, BeforeValidator(word)], ...], BeforeValidator(listed)]
@@ -26,12 +26,12 @@ class Policy(BaseModel):
     stream_mode: Annotated[Literal["auto", "tee", "buffer"], BeforeValidator(word)] = Field(
         "auto", description="tee streams reasoning live; buffer holds it back; auto tees all but stored turns"
     )
-    max_retries: int = Field(2, ge=0, le=5, description="further generations for one request, 0 to 5")
+    max_retries: Count = Field(2, ge=0, le=5, description="further generations for one request, 0 to 5")
     recovery_timeout: Seconds = Field(300, gt=0, description="seconds from the stall until a retry must commit")
     steps_after_stop: Steps | None = Field(None, description="the ladder after a silent stop")
     steps_after_cap: Steps | None = Field(None, description="the ladder after a spent cap")
     nudge: Prose | None = Field(None, description="the text of the nudge")
-    carry_chars: int = Field(32_000, ge=0, description="the most reasoning to carry into a retry; 0 carries none")
+    carry_chars: Count = Field(32_000, ge=0, description="the most reasoning to carry into a retry; 0 carries none")
     carry_in: Annotated[Literal["assistant", "user"], BeforeValidator(word)] = Field(
         "assistant", description="which added message holds the reasoning: assistant or user"
     )

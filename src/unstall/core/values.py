@@ -37,11 +37,21 @@ def _seconds(value: Any) -> Any:
         if unit is None:
             raise ValueError("give seconds, or a number with the unit ms, s, m or h")
         return float(found[1]) * unit
+    return _number(value)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):  # Which pydantic would take for 0 or 1.
+        raise ValueError("should be a number")
     return value
 
 
 def _patch(value: Any) -> Any:
-    return json.loads(bare(value)) if isinstance(value, str) else value
+    try:
+        # The round trip refuses what only TOML has, such as dates.
+        return json.loads(bare(value) if isinstance(value, str) else json.dumps(value))
+    except (ValueError, TypeError):
+        raise ValueError('must be a JSON object, such as {"enable_thinking": false}') from None
 
 
 def _not_blank(value: str) -> str:
@@ -50,6 +60,7 @@ def _not_blank(value: str) -> str:
     return value
 
 
+Count = Annotated[int, BeforeValidator(_number)]
 Word = Annotated[str, BeforeValidator(bare), AfterValidator(_not_blank)]
 Prose = Annotated[str, AfterValidator(_not_blank)]
 Globs = Annotated[tuple[Word, ...], BeforeValidator(listed)]
