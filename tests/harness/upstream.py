@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import socket
 import struct
@@ -12,6 +13,7 @@ SSE, JSON = "text/event-stream", "application/json"
 # In place of a piece of a body. A number there is a pause in seconds, and an `asyncio.Event` is waited for.
 CUT = "cut"  # Close the connection without ending the body.
 RESET = "reset"
+SHUT = "shut"  # Close only our direction, and go on reading.
 HANG = "hang"  # Send nothing more.
 
 
@@ -66,8 +68,8 @@ class Upstream:
     def script(self, *replies):
         self.replies += replies
 
-    async def start(self, tls=None):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0, ssl=tls, limit=2**20, backlog=4096)
+    async def start(self, tls=None, port=0):
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", port, ssl=tls, limit=2**20, backlog=4096)
         self.port = self._server.sockets[0].getsockname()[1]
         self.origin = f"http://127.0.0.1:{self.port}"
         return self
@@ -117,11 +119,13 @@ class Upstream:
         head = f"HTTP/1.1 {reply.status} X\r\n" + "".join(f"{name}: {value}\r\n" for name, value in headers) + "\r\n"
         pieces = [] if request.method == "HEAD" else reply.pieces
         if not sized:
-            pieces = [
+            pieces = (
                 b"%x\r\n%b\r\n" % (len(p), p) if isinstance(p, bytes) else p for p in [*filter(None, pieces), b""]
-            ]
+            )
         with contextlib.suppress(OSError):
-            for piece in [*reply.before, head.encode("latin-1"), *pieces]:
+            for piece in itertools.chain(reply.before, [head.encode("latin-1")], pieces):
+                if writer.is_closing():
+                    return
                 if isinstance(piece, bytes):
                     writer.write(piece)
                     await writer.drain()
@@ -131,6 +135,8 @@ class Upstream:
                     return
                 elif piece == CUT:
                     return writer.close()
+                elif piece == SHUT:
+                    return writer.write_eof()
                 elif piece == RESET:
                     linger = struct.pack("ii", 1, 0)
                     writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)

@@ -1,0 +1,138 @@
+"""Each real client, on each API that it speaks, on each path to the upstream."""
+
+import asyncio
+import json
+
+import pytest
+
+from tests.clients.clients import CLIENTS, Codex, OpenaiNode, OpenaiPython, Shown, VercelAi
+from tests.clients.model import Model, Move
+from unstall.core import nudge
+from unstall.core.recovery import Retry
+from unstall.core.splice import EXHAUSTED_ERROR
+
+PATHS = ("direct", "stacked", "litellm", "litellm_bridge")
+OUR_WORDS = (nudge.NUDGE, nudge.NUDGE_AS_INSTRUCTION, nudge.PLACEHOLDER, *nudge.CORRECTIONS.values())
+STALL = Move()
+
+
+def cases(paths=PATHS, kinds=CLIENTS, when=lambda form: True):
+    rows = [
+        pytest.param(kind, form, path, id=f"{kind.name}-{form}-{path}")
+        for path in paths
+        for kind in kinds
+        for form in filter(when, kind.forms)
+        # The bridge takes only Responses, and needs a database to store them.
+        if path != "litellm_bridge" or (form.api == "responses" and not form.stored)
+    ]
+    return pytest.mark.parametrize(("kind", "form", "path"), rows)
+
+
+def cannot_read_thoughts(kind, form, path):
+    """LiteLLM's bridge sends reasoning text in a shape that these clients refuse, with or without us."""
+    return path == "litellm_bridge" and (kind is VercelAi or (kind is OpenaiNode and form.stream))
+
+
+@pytest.fixture
+def script(kind, form, path, upstream):
+    def script(*moves, hidden=False):
+        upstream.respond = Model(*moves, hidden=hidden or cannot_read_thoughts(kind, form, path))
+        return upstream.respond
+
+    return script
+
+
+def answer(form, text, **options):
+    return Move(json.dumps({"answer": text}) if form.structured else text, **options)
+
+
+def nudged(model):
+    """For each generation, whether the model read any of our words."""
+    return [any(words in json.dumps(model.chain(body)) for words in OUR_WORDS) for body in model.asked]
+
+
+@cases()
+async def test_a_stalled_turn_and_the_next_one_finish(kind, form, script, connect):
+    # An agent's first retry makes the call again, which must not reach it.
+    opening = [Move(call=kind.call), STALL, Move(call=kind.call)] if kind.call else [STALL]
+    model = script(*opening, answer(form, "It is 42."), answer(form, "It is 43."))
+    client = await connect()
+
+    shown = await client.converse("What is 6 x 7?", "And one more?")
+
+    assert shown == [Shown("It is 42."), Shown("It is 43.")]
+    assert nudged(model) == ([False, False, True, True, False] if kind.call else [False, True, False])
+    assert client.tool_runs == bool(kind.call)
+    assert not kind.call or nudge.CORRECTIONS["repeated_call"] in json.dumps(model.asked[3])
+    assert "It is 42." in json.dumps(model.chain(model.asked[-1]))
+    assert len(model.refused) <= (form.api == "responses" and form.stream and not form.stored)  # The replay repair.
+
+
+@cases(["direct", "litellm_bridge"], when=lambda form: form.stream)
+async def test_a_stall_with_hidden_reasoning_and_the_next_turn_finish(form, script, connect):
+    model = script(STALL, answer(form, "It is 42."), answer(form, "It is 43."), hidden=True)
+
+    shown = await (await connect()).converse("What is 6 x 7?", "And one more?")
+
+    assert shown == [Shown("It is 42."), Shown("It is 43.")]
+    assert nudged(model) == [False, True, False]
+
+
+@cases(when=lambda form: form.stream and not form.structured)
+async def test_an_exhausted_recovery_takes_three_attempts_and_the_next_turn_finishes(form, script, connect):
+    model = script(STALL, STALL, STALL, answer(form, "It is 43."))
+
+    shown = await (await connect()).converse("What is 6 x 7?", "And one more?")
+
+    assert shown == [Shown(), Shown("It is 43.")]
+    assert nudged(model) == [False, True, True, False]
+
+
+@cases(["litellm_bridge"], [OpenaiNode, VercelAi])
+async def test_which_clients_refuse_the_bridges_reasoning_without_us(kind, form, path, upstream, gateway, connect):
+    upstream.respond = Model(answer(form, "It is 42."))
+    client = await connect()
+    client.url = f"{gateway.origin}/v1"
+
+    (shown,) = await client.converse("What is 6 x 7?")
+
+    assert bool(shown.error) == cannot_read_thoughts(kind, form, path)
+
+
+@cases(kinds=[OpenaiPython])
+async def test_a_spent_cap_is_retried_with_less_thinking(form, script, connect):
+    model = script(Move(cut=True), answer(form, "It is 42."))
+
+    assert await (await connect()).converse("What is 6 x 7?") == [Shown("It is 42.")]
+
+    efforts = [body.get("reasoning_effort") or body.get("reasoning", {}).get("effort") for body in model.asked]
+    assert efforts == [None, "low" if form.stored else "none"]
+
+
+@cases(["direct"], when=lambda form: not form.structured)
+async def test_the_error_for_an_exhausted_recovery_is_shown_and_not_retried(script, connect):
+    model = script(STALL, STALL, STALL)
+
+    (shown,) = await (await connect(on_exhausted="error")).converse("What is 6 x 7?")
+
+    assert EXHAUSTED_ERROR["message"] in shown.error
+    assert len(model.asked) == 3
+
+
+@cases(["direct", "litellm_bridge"], when=lambda form: form.stream)
+async def test_keep_alives_during_a_slow_retry_do_no_harm(kind, form, script, connect, monkeypatch):
+    # Codex has a timer that only keep-alives hold off, and its retry outlasts that timer.
+    monkeypatch.setattr(Codex, "idle_ms", 6000)
+    wanted, sent, enough, keep_alive = 80 if kind is Codex else 3, [], asyncio.Event(), Retry.keep_alive
+
+    def counted(retry):
+        sent.append(keep_alive(retry))
+        if sum(map(bool, sent)) >= wanted:
+            enough.set()
+        return sent[-1]
+
+    monkeypatch.setattr(Retry, "keep_alive", counted)
+    model = script(Move(cut=True), answer(form, "It is 42.", before=[enough]))
+
+    assert await (await connect(keep_alive=0.1)).converse("What is 6 x 7?") == [Shown("It is 42.")]
+    assert nudged(model) == [False, True]
