@@ -82,7 +82,7 @@ def test_a_deployments_variables_are_valid_and_fit_its_ports_and_limits(folder, 
     (seconds,) = re.findall(r"(?:terminationGracePeriodSeconds|stop_grace_period): (\d+)", text)
     assert int(seconds) > settings.drain_delay + settings.shutdown_grace
     (megabytes,) = re.findall(r"(?:mem_limit|limits:\s+memory): (\d+)(?:m|Mi)", text)
-    assert int(megabytes) >= 8 * settings.max_held_total_bytes / 2**20 + 256
+    assert int(megabytes) >= (2 * settings.max_held_total_bytes + 8 * settings.max_request_bytes) / 2**20 + 128
 
 
 @linux

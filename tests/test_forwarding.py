@@ -216,8 +216,9 @@ async def test_a_request_that_offers_http2_keeps_its_body(upstream, proxy):
 
 
 async def test_our_endpoints_move_to_the_admin_port(upstream, serve):
-    proxy = await serve(admin_port=0)
+    proxy = await serve(admin_port=0, admin_host="127.0.0.2")
     admin = proxy.server.urls[1]
+    assert admin.startswith("http://127.0.0.2:") and proxy.url.startswith("http://127.0.0.1:")
     assert (await proxy.http.get(f"{admin}/healthz")).json() == {"status": "ok"}
     assert (await proxy.http.get(f"{admin}/v1/models")).status_code == 404
     assert (await proxy.http.get("/healthz")).json() == {}

@@ -3,13 +3,14 @@
 import asyncio
 import gc
 import gzip
+import json
 import socket
 import tracemalloc
 
 import pytest
 
 from tests.harness.proxy import read_until, until
-from tests.harness.upstream import HANG, Reply
+from tests.harness.upstream import CUT, HANG, RESET, Reply, refusal
 from tests.harness.wires import CHAT, CHAT_JSON, chunk, stream
 from unstall.compression import zstd
 
@@ -121,6 +122,41 @@ async def test_a_committed_turn_lets_go_of_its_request(upstream, proxy):
         assert tracemalloc.get_traced_memory()[0] < 4_000_000 and proxy.app.proxy.budget.used == 0
     finally:
         tracemalloc.stop()
+        writer.close()
+
+
+ENDINGS = {
+    "healthy": lambda wire: [wire.reply(text="42")],
+    "recovered": lambda wire: [wire.reply("Hm."), refusal(), wire.reply(text="42")],
+    "exhausted": lambda wire: [wire.reply("Hm.")] * 3,
+    "reset": lambda wire: [Reply([], before=[RESET])],
+    "retry cut": lambda wire: [wire.reply("Hm."), Reply([b" ", CUT], wire.reply().kind)],
+    "retry late": lambda wire: [wire.reply("Hm."), Reply([], before=[HANG])],
+    "client left": lambda wire: [Reply([], before=[HANG])],
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+async def test_a_request_is_freed_with_its_turn_and_does_not_wait_for_the_collector(wire, upstream, serve, ending):
+    upstream.script(*(replies := ENDINGS[ending](wire)))
+    proxy = await serve(recovery_timeout=0.5 if ending == "retry late" else 30)
+    body = json.dumps(wire.request("x" * 1_000_000)).encode()
+    _, writer = await asyncio.open_connection("127.0.0.1", proxy.port)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        writer.write(b"POST %b HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (wire.path.encode(), len(body), body))
+        await upstream.asked(len(replies))
+        if ending == "client left":
+            writer.close()
+        await proxy.turn()
+        await asyncio.sleep(0.02)
+        for request in upstream.requests:
+            request.body = b""
+        assert tracemalloc.get_traced_memory()[0] < 800_000
+    finally:
+        tracemalloc.stop()
+        gc.enable()
         writer.close()
 
 

@@ -19,7 +19,7 @@ services:
     depends_on: [gateway]
     restart: unless-stopped
     stop_grace_period: 610s # More than drain_delay and shutdown_grace together.
-    mem_limit: 2048m # 8 times max_held_total_bytes, and 256 MB.
+    mem_limit: 2048m # See docs/deployment.md, under Memory.
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -82,6 +83,9 @@ def _serve(**flags: str | None) -> None:
     log.info(
         "listening", url=server.urls[0], upstream=upstream, mode=settings.mode, status=f"{server.urls[-1]}/unstall/"
     )
+    # What is loaded by now stays for good, and a turn leaves next to no cycles, so the collector has little to find.
+    gc.freeze()
+    gc.set_threshold(10_000)
     server.run_until_signal()
 
 

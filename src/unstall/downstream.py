@@ -51,9 +51,20 @@ class Downstream:
             raise
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
-        if self._beat:
+        if self._beat and self._beat is not asyncio.current_task():
             await asyncio.shield(self._beat)
-        await self._write(data, last)
+        watchdog = self.watchdog
+        watchdog.waiting_for = "write"
+        if last:
+            watchdog.stop()  # From here on, the server reports a disconnect that is none.
+        if not self.started and self.head:
+            self.started = True
+            status, headers = self.head(len(data) if last else None)
+            await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        if data or last:
+            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        watchdog.waiting_for = "upstream"
+        watchdog.progress_at = watchdog.wrote_at = watchdog.now()
 
     async def refuse(self, status: int, body: Json, headers: Headers) -> None:
         kind = (b"content-type", b"application/json")
@@ -68,20 +79,6 @@ class Downstream:
             if task:
                 task.cancel()
 
-    async def _write(self, data: bytes, last: bool) -> None:
-        watchdog = self.watchdog
-        watchdog.waiting_for = "write"
-        if last:
-            watchdog.stop()  # From here on, the server reports a disconnect that is none.
-        if not self.started and self.head:
-            self.started = True
-            status, headers = self.head(len(data) if last else None)
-            await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        if data or last:
-            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
-        watchdog.waiting_for = "upstream"
-        watchdog.progress_at = watchdog.wrote_at = watchdog.now()
-
     async def _listen(self) -> None:
         # After a disconnect the server's `send` returns as if nothing had happened; only `receive` tells.
         while (await self._receive())["type"] != "http.disconnect":
@@ -95,6 +92,6 @@ class Downstream:
     async def _keep_alive(self) -> None:
         if self.keep_alive and (data := self.keep_alive()):
             progress_at = self.watchdog.progress_at  # Our own bytes are no sign of life from the upstream.
-            await self._write(data, last=False)
+            await self.write(data)
             self.watchdog.progress_at = progress_at
         self._beat = None

@@ -19,6 +19,7 @@ from unstall.upstream import Line, Response
 UNSTREAMED_SECONDS = 570
 # How long to wait for the end of a body after its last event. Only then can the connection be used again.
 LINGER_SECONDS = 1
+_WEIGH_EVERY = 4096  # Bytes read. Checking the holding limits for each token would cost as much as reading it.
 
 
 class _Lingering(Exception):
@@ -48,7 +49,7 @@ class Driver:
         try:
             with watchdog:
                 if attempt.is_retry:
-                    self._start_recovery_clock()
+                    self._admit(attempt)
                 response = await self._line.send("POST", url, headers, body)
                 watchdog.progress_at = watchdog.now()
                 attempt.open(forwarding.describe(response.status, response.headers))
@@ -59,8 +60,8 @@ class Driver:
                 if (out := await self._read(attempt, response)) is not None:
                     return out
                 watchdog.clear_deadline()
-                if attempt.finish_reading() and self._turn.head.previous_response_id:
-                    self._turn.previous = await self._fetch_previous(url, headers)
+                if attempt.finish_reading() and (name := self._turn.head.previous_response_id):
+                    self._turn.previous = await self._fetch_previous(name, url, headers)
                 return attempt.close()
         except Failure as failure:
             # Until something of attempt 1 has reached the client, our own error can still name the cause.
@@ -72,7 +73,8 @@ class Driver:
 
     async def _read(self, attempt: Attempt, response: Response) -> bytes | None:
         """Feed the attempt to the end of its reply, and return None; or until it is settled, and return its bytes."""
-        settings, watchdog, write, hold = self._settings, self._watchdog, self._client.write, self._share.hold
+        watchdog, write, reading = self._watchdog, self._client.write, attempt.reading
+        unweighed = 0
         with suppress(_Lingering), watchdog:
             while not attempt.over:
                 if attempt.committed and not attempt.is_retry:
@@ -81,20 +83,28 @@ class Driver:
                 if not chunk:
                     break
                 out = attempt.feed(chunk)
-                if attempt.committed:
+                if attempt.is_retry and attempt.committed:
                     self._stop_recovery_clock()
                 if out:
-                    watchdog.clear_deadline()  # Whatever is written is written whole.
+                    if reading.done or attempt.over:
+                        watchdog.clear_deadline()  # Whatever is written is written whole.
                     await write(out)
                 else:
                     watchdog.progress_at = watchdog.now()
-                size = attempt.size
-                has_room = hold(size) or attempt.committed
-                if not has_room or size > settings.max_held_bytes or attempt.event_size > settings.max_event_bytes:
-                    return attempt.overflow()
-                if attempt.reading.done:
+                unweighed += len(chunk)
+                if unweighed >= _WEIGH_EVERY:
+                    unweighed = 0
+                    if not self._has_room(attempt):
+                        return attempt.overflow()
+                if reading.done:
                     watchdog.hasten_deadline(watchdog.now() + LINGER_SECONDS, _Lingering())
         return None
+
+    def _has_room(self, attempt: Attempt) -> bool:
+        settings, size = self._settings, attempt.size
+        # Other turns' use of the budget is no reason to break a reply that the client is getting.
+        shared = self._share.hold(size) or attempt.committed
+        return shared and size <= settings.max_held_bytes and attempt.event_size <= settings.max_event_bytes
 
     async def _end(self, attempt: Attempt, out: bytes) -> Response | None:
         client, response = self._client, self._line.response
@@ -108,16 +118,17 @@ class Driver:
         await client.write(out, last=not (goes_on or attempt.broken))
         return response if goes_on else None
 
-    def _start_recovery_clock(self) -> None:
-        now = self._watchdog.now()
+    def _admit(self, retry: Attempt) -> None:
+        """Set the retry's deadline, or raise if there is no time or no room to send it."""
+        now, outcome = self._watchdog.now(), self._turn.outcome
         self._stalled_at = self._stalled_at or now
         deadline = self._stalled_at + self._turn.policy.recovery_timeout
-        if not self._turn.outcome.streamed:
+        if not outcome.streamed:
             deadline = min(deadline, self._client.began + UNSTREAMED_SECONDS)
         late = Failure(504, "recovery_timeout", "no retry committed in time")
-        if deadline <= now:
-            self._turn.outcome.steps.pop()  # It was never sent.
-            raise late
+        if deadline <= now or not self._has_room(retry):
+            outcome.steps.pop()
+            raise late if deadline <= now else Failure(503, "holding_limit", "there is no room for a retry")
         self._watchdog.hasten_deadline(deadline, late)
 
     def _stop_recovery_clock(self) -> None:
@@ -125,14 +136,14 @@ class Driver:
             self._watchdog.clear_deadline()
             self._turn.outcome.recovery_seconds = self._watchdog.now() - self._stalled_at
 
-    async def _fetch_previous(self, url: str, headers: Headers) -> Json | None:
+    async def _fetch_previous(self, name: str, url: str, headers: Headers) -> Json | None:
         """The stored response that the turn continues, or None if the upstream does not give it."""
         watchdog, line = self._watchdog, Line(self._line.upstream)
         watchdog.hasten_deadline(watchdog.now() + self._settings.connect_timeout, _Lingering())
         path, mark, query = url.partition("?")
         try:
             with suppress(_Lingering, Failure, *MALFORMED), watchdog:
-                name = quote(self._turn.head.previous_response_id, safe="")
+                name = quote(name, safe="")
                 forwarding.check_path(f"/{name}")
                 url = f"{path.rstrip('/')}/{name}{mark}{query}"
                 response = await line.send("GET", url, forwarding.new_request_headers(headers), b"")

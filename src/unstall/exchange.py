@@ -95,7 +95,7 @@ class Exchange:
         if content is None or (head := read_head(content)) is None:
             outcome.settle("left_alone", "unreadable_request" if self._share.hold() else "holding_limit")
             return await self._relay(url, pieces)
-        outcome.model = head.model[:_MODEL_CHARS] if isinstance(head.model, str) else ""
+        outcome.model = (head.model or "")[:_MODEL_CHARS]
         policy = settings.policy(outcome.model)
         mode = outcome.mode = forwarding.lowered(policy.mode, self._given.get(b"x-unstall"))
         if mode == "off":

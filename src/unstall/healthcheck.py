@@ -22,7 +22,7 @@ def check(pid: str) -> None:
         [arg for arg in Path("/proc", pid, "cmdline").read_text().split("\0") if arg != "--"]
     )
     settings = load(vars(flags))
-    host = settings.host.strip("[]")
+    host = (settings.admin_host or settings.host).strip("[]")
     address = "127.0.0.1" if host in ("0.0.0.0", "::") else host
     # Unlike urllib, this takes no notice of HTTP_PROXY.
     with closing(HTTPConnection(address, settings.admin_port or settings.port, timeout=5)) as connection:

@@ -63,7 +63,7 @@ class ProxyServer(Server):
         self._app, settings = app, app.proxy.settings
         sockets = [listen(settings.host, settings.port)]
         if settings.admin_port is not None:
-            sockets.append(listen(settings.host, settings.admin_port))
+            sockets.append(listen(settings.admin_host or settings.host, settings.admin_port))
             app.admin_port = sockets[1].getsockname()[1]
         connection = partial(Connection, client_timeout=settings.client_timeout)
         super().__init__(app, sockets, http=connection, timeout_graceful_shutdown=settings.shutdown_grace)

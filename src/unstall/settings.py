@@ -59,6 +59,7 @@ class Settings(BaseSettings, Policy):
     host: Word = Field("127.0.0.1", description="the address to listen on")
     port: Port = Field(8484, description="the port to listen on")
     admin_port: Port | None = Field(None, description="a port of their own for health, metrics and the status page")
+    admin_host: Word | None = Field(None, description="the address for admin_port, if it is not host")
     ca_file: Annotated[Path, BeforeValidator(bare), AfterValidator(_certificates)] | None = Field(
         None, description="PEM certificates to trust for the upstream, beside the usual ones"
     )
@@ -96,6 +97,8 @@ class Settings(BaseSettings, Policy):
             raise ValueError("upstream is unstall's own address; give one of them another port")
         if self.port and self.admin_port == self.port:
             raise ValueError("admin_port must differ from port")
+        if self.admin_host and self.admin_port is None:
+            raise ValueError("admin_host needs admin_port")
         policies: dict[str, Policy] = {"": self} | {f" for {glob!r}": self._merged(glob, glob) for glob in self.models}
         for whose, policy in policies.items():
             steps = (*(policy.steps_after_stop or ()), *(policy.steps_after_cap or ()))

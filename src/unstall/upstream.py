@@ -1,6 +1,7 @@
 """The upstream's side: one pool of connections, and failures in words that are safe to show."""
 
 import errno
+import functools
 import os
 import socket
 import ssl
@@ -21,6 +22,7 @@ from unstall.settings import Settings
 # aiohttp does not resend a POST on a connection that has gone stale, and many servers close theirs after 5 s.
 _IDLE_SECONDS = 4
 _HEADER_BYTES = 64 * 1024
+_known_url = functools.lru_cache(maxsize=64)(httpx.URL)  # Parsing one takes a tenth of a small request's time.
 _BROKEN = (httpx.TransportError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError)
 
 
@@ -79,10 +81,19 @@ class Upstream:
 
     async def send(self, method: str, url: str, headers: Headers, body: bytes | AsyncIterator[bytes]) -> Response:
         try:
-            request = httpx.Request(method, url, headers=headers, content=body, extensions=self._extensions)
+            target = (
+                httpx.URL(url) if "?" in url else _known_url(url)
+            )  # A query can hold a key, which is not to be kept.
         except httpx.InvalidURL:
             raise Failure(400, "invalid_path", "the path or the query is not valid in a URL") from None
-        request.headers = _RepeatedHeaders(request.headers)
+        if isinstance(
+            body, bytes
+        ):  # As a stream, httpx leaves `Host` and the length to aiohttp, which sets them anyway.
+            request = httpx.Request(method, target, stream=httpx.ByteStream(body), extensions=self._extensions)
+            request.read()
+        else:
+            request = httpx.Request(method, target, content=body, extensions=self._extensions)
+        request.headers = _RepeatedHeaders(headers)
         try:
             return Response(await self._transport.handle_async_request(request))
         except _BROKEN as error:

@@ -16,7 +16,8 @@ class Watchdog:
     """Inside `with watchdog:`, an interruption is raised as its own exception. The blocks may nest."""
 
     def __init__(self, settings: Settings, on_quiet: Callable[[], None]) -> None:
-        self._settings, self._on_quiet = settings, on_quiet
+        self._settings = settings
+        self._on_quiet: Callable[[], None] | None = on_quiet
         self._loop = asyncio.get_running_loop()
         self.now = self._loop.time
         self._task = asyncio.current_task()
@@ -33,8 +34,10 @@ class Watchdog:
 
     def __exit__(self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None) -> None:
         if kind is asyncio.CancelledError and self._error and self._task and not self._task.uncancel():
-            error, self._error = self._error, None
-            raise error from None
+            try:
+                raise self._error from None
+            finally:  # Through no local name: the traceback would make a cycle that keeps the request in memory.
+                self._error = None
 
     def interrupt(self, error: Exception) -> None:
         if self._error is None and self._task:
@@ -54,7 +57,7 @@ class Watchdog:
             self._deadline = None
 
     def stop(self) -> None:
-        self._task = None
+        self._task = self._on_quiet = None
         self._timer.cancel()
         self.clear_deadline()
 
@@ -70,7 +73,7 @@ class Watchdog:
             else:
                 self.interrupt(Failure(504, "upstream_timeout", f"the upstream sent nothing for {limit:g} s"))
         quiet_in = self.wrote_at + settings.keep_alive - now
-        if quiet_in <= 0:
+        if quiet_in <= 0 and self._on_quiet:
             self._on_quiet()
             quiet_in = settings.keep_alive / 4
         nap = min(self._longest_nap, quiet_in, self.progress_at + limit - now)

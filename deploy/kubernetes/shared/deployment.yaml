@@ -41,7 +41,7 @@ spec:
           resources:
             requests: {cpu: 250m, memory: 512Mi}
             limits:
-              memory: 2048Mi # 8 times max_held_total_bytes, and 256 MB.
+              memory: 2048Mi # See docs/deployment.md, under Memory.
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true

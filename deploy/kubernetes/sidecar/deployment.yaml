@@ -27,6 +27,8 @@ spec:
           restartPolicy: Always # Starts before the application and stops after it. Needs Kubernetes 1.29.
           env:
             - {name: UNSTALL_UPSTREAM, value: "http://gateway:4000"}
+            - {name: UNSTALL_HOST, value: "127.0.0.1"}
+            - {name: UNSTALL_ADMIN_HOST, value: "0.0.0.0"}
             - {name: UNSTALL_ADMIN_PORT, value: "8485"}
             # By the time that it is told to stop, its only client has gone.
             - {name: UNSTALL_DRAIN_DELAY, value: "0"}
@@ -45,7 +47,7 @@ spec:
           resources:
             requests: {cpu: 50m, memory: 128Mi}
             limits:
-              memory: 1024Mi # 8 times max_held_total_bytes, and 256 MB.
+              memory: 1024Mi # See docs/deployment.md, under Memory.
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true

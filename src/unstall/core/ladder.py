@@ -81,9 +81,7 @@ class Ladder:
         """The upstream refused the retry as a bad request: ask for less. False when that is pointless."""
         error = error["error"] if isinstance(error.get("error"), dict) else error
         said, request = str(error), self._request
-        labels = (error.get("code"), error.get("type"), dig(error, "innererror", "code"))
-        # LiteLLM names the kind of error only in the message.
-        if _FINAL_ERROR.search(str(labels)) or "ContentPolicyViolation" in said:
+        if _is_final(error):
             return False
         self._step_downs += 1
         if self._step_downs > MAX_STEP_DOWNS:
@@ -161,3 +159,13 @@ class Ladder:
 
     def _drop_carry(self) -> None:
         self._carry, self._carried = Carry(0), ""
+
+
+def _is_final(error: Json) -> bool:
+    """Whether a filter, a policy or a budget refused the retry, so that asking in another way would evade it."""
+    # LiteLLM's own code is the status. It moves the upstream's, or a guardrail's name, or has only the message say it.
+    moved = error.get("provider_specific_fields")
+    labels = (error.get("type"), *(dig(each, "code") for each in (error, error.get("innererror"), moved)))
+    return bool(
+        _FINAL_ERROR.search(str(labels)) or dig(moved, "guardrail_name") or "ContentPolicyViolation" in str(error)
+    )

@@ -1,29 +1,32 @@
 """The client's request: the little that every turn needs of it, and what a recovery needs."""
 
-import json
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 import msgspec
 
-from unstall.core.codec import MALFORMED, Json
+from unstall.core.codec import MALFORMED, Json, loads
 from unstall.core.reading import Call
 
 # A caller with a cap this small wants to know that the model is there, not what it has to say.
 PROBE_TOKENS = 64
 
 
+class _Skipped(msgspec.Struct):
+    pass
+
+
 class Head(msgspec.Struct):
     """The fields that a healthy turn needs. The rest of the body is skipped, not built."""
 
-    model: Any = None
-    store: Any = None
-    previous_response_id: Any = None
-    background: Any = None
-    conversation: Any = None
+    model: str | None = None
+    store: bool | None = None
+    previous_response_id: str | None = None
+    background: bool | None = None
+    conversation: str | _Skipped | None = None
 
 
-_decode_head = msgspec.json.Decoder(Head).decode
+_decode_head = msgspec.json.Decoder(Head, strict=False).decode
 
 
 def read_head(body: bytes) -> Head | None:
@@ -32,18 +35,23 @@ def read_head(body: bytes) -> Head | None:
         try:
             return _decode_head(body)
         except msgspec.DecodeError:
-            return msgspec.convert(json.loads(body), Head)  # Lone surrogates; see `codec`.
-    except (*MALFORMED, msgspec.DecodeError):
+            # msgspec refuses a lone surrogate even where it only skips. Any other character will do there.
+            return _decode_head(body.replace(b"\\ud", b"\\uf").replace(b"\\uD", b"\\uf"))
+    except MALFORMED:
         return None
 
 
 class Request(ABC):
-    """A parsed request. `body` is never changed: every retry is a new object built from it."""
+    """A parsed request. It is never changed: every retry is a new object built from it."""
 
+    HISTORY: ClassVar[str]
     CAP_FIELDS: ClassVar[tuple[str, ...]]
 
-    def __init__(self, body: Json) -> None:
-        self.body = body
+    def __init__(self, raw: bytes) -> None:
+        self._raw = raw
+        body: Json = loads(raw)
+        self._history: Any = body.pop(self.HISTORY, None)
+        self.body = body  # All but the history.
         self.caps = {key: body[key] for key in self.CAP_FIELDS if isinstance(body.get(key), int) and body[key] > 0}
         self.cap: int | None = next(iter(self.caps.values()), None)
         self.has_tools = False
@@ -52,10 +60,8 @@ class Request(ABC):
         self.schema: Json | None = None  # What structured output must follow; None when there is no format.
         self.after_tool = False  # The history ends in a tool result.
         self.last_round: list[Call] | None = []  # The model's latest calls; None when only the upstream has them.
-
-    def exemption(self) -> str | None:
-        """Why an empty reply to this request is no stall."""
-        return "probe" if self.cap is not None and self.cap <= PROBE_TOKENS else None
+        # Why an empty reply to this request is no stall.
+        self.exemption = "probe" if self.cap is not None and self.cap <= PROBE_TOKENS else None
 
     @abstractmethod
     def effort(self, level: str) -> Json:
@@ -64,6 +70,11 @@ class Request(ABC):
     @abstractmethod
     def continued(self, exchanges: list[tuple[str, str]]) -> Json:
         """The request, followed by pairs of what the assistant said and what the user answers."""
+
+    def _take_history(self) -> Any:
+        """Parsed, it can take eight times the memory of its bytes, so it is not kept while a retry runs."""
+        history, self._history = self._history, None
+        return loads(self._raw).get(self.HISTORY) if history is None else history
 
     def _set_format(self, kind: Any, schema: Any) -> None:
         if kind == "json_object":

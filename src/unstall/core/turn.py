@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from unstall.core import sse
 from unstall.core.api import Api
-from unstall.core.codec import Json, loads
+from unstall.core.codec import Json
 from unstall.core.outcome import Outcome
 from unstall.core.policy import Policy
 from unstall.core.reading import Call
@@ -41,7 +41,7 @@ class Turn:
     @cached_property
     def request(self) -> Request:
         """Parsed on first use, which a healthy turn never comes to."""
-        return self.api.request(loads(self.body))
+        return self.api.request(self.body)
 
     def last_round(self) -> list[Call] | None:
         """The model's latest calls; None when they are in a stored response that we do not have."""

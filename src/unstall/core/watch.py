@@ -141,7 +141,7 @@ class FirstAttempt(Attempt):
     def _stalled(self, cause: Cause) -> bytes | None:
         """Start a recovery and return what the client gets now; None when the attempt's own ending is to pass."""
         turn, silent = self.turn, self.turn.policy.silent_after_tools
-        if exemption := turn.request.exemption():
+        if exemption := turn.request.exemption:
             turn.outcome.settle("left_alone", exemption)
             return None
         last_round = turn.last_round()

@@ -41,7 +41,7 @@ def request(api: Api, model: str, cap: int, cap_field: str) -> Json:
 
 
 def plan(api: Api, has_fallback: bool) -> list[Trial]:
-    probe = api.request(request(api, "", 1, "max_tokens"))
+    probe = api.request(dumps(request(api, "", 1, "max_tokens")))
     switches = {f"effort {level}": probe.effort(level) for level in EFFORTS} | {s.name: s.off for s in SWITCHES}
     steps: list[Step] = ["nudge", "resend", "raise_cap"]
     if api is CHAT:

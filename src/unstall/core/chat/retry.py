@@ -9,11 +9,12 @@ CONTINUE_FINAL_MESSAGE: Json = {"continue_final_message": True, "add_generation_
 
 
 class ChatRequest(Request):
+    HISTORY = "messages"
     CAP_FIELDS = ("max_completion_tokens", "max_tokens")
 
-    def __init__(self, body: Json) -> None:
-        super().__init__(body)
-        self._messages: list[Json] = body["messages"]
+    def __init__(self, raw: bytes) -> None:
+        super().__init__(raw)
+        body, messages = self.body, self._history
         tools = body.get("tools") or [{"function": function} for function in body.get("functions") or ()]
         choice = body.get("tool_choice") or body.get("function_call")
         self.has_tools = bool(tools)
@@ -26,20 +27,17 @@ class ChatRequest(Request):
         wanted = body.get("response_format")
         self._set_format(dig(wanted, "type"), dig(wanted, "json_schema", "schema"))
 
-        said = [message for message in self._messages if message.get("role") == "assistant"]
+        said = [message for message in messages if message.get("role") == "assistant"]
         last = said[-1] if said else {}
         calls = last.get("tool_calls") or ([{"function": last["function_call"]}] if last.get("function_call") else [])
         self.last_round = [call_of(call) for call in calls]
-        self.after_tool = self._messages[-1].get("role") in ("tool", "function")
+        self.after_tool = messages[-1].get("role") in ("tool", "function")
         # DeepSeek and Moonshot demand the field on every assistant message; Groq and Mistral refuse it.
         self.wants_reasoning_content = any("reasoning_content" in message for message in said)
-
-    def exemption(self) -> str | None:
-        if self.body.get("n") not in (None, 1):
-            return "several_choices"
-        if self._messages[-1].get("role") == "assistant":
-            return "prefill"
-        return super().exemption()
+        if body.get("n") not in (None, 1):
+            self.exemption = "several_choices"
+        elif messages[-1].get("role") == "assistant":
+            self.exemption = "prefill"
 
     def effort(self, level: str) -> Json:
         # OpenRouter's form, when the client uses it: a request with both is refused.
@@ -48,7 +46,7 @@ class ChatRequest(Request):
         return {"reasoning_effort": level}
 
     def continued(self, exchanges: list[tuple[str, str]]) -> Json:
-        messages = list(self._messages)
+        messages = self._take_history()
         for said, answer in exchanges:
             messages += [self._assistant(said), {"role": "user", "content": answer}]
         return {**self.body, "messages": messages}

@@ -8,14 +8,14 @@ from unstall.core.responses.read import call_of
 
 
 class ResponsesRequest(Request):
+    HISTORY = "input"
     CAP_FIELDS = ("max_output_tokens",)
 
-    def __init__(self, body: Json) -> None:
-        super().__init__(body)
-        given = body.get("input") or []
-        self._input: list[Json] = [_user(given)] if isinstance(given, str) else given
+    def __init__(self, raw: bytes) -> None:
+        super().__init__(raw)
+        body, items = self.body, _items(self._history)
         # Codex declares some tools in input items.
-        tools = [tool for holder in (body, *self._input) for tool in holder.get("tools") or ()]
+        tools = [tool for holder in (body, *items) for tool in holder.get("tools") or ()]
         choice = body.get("tool_choice")
         self.has_tools = bool(tools) or bool(body.get("prompt"))  # A stored prompt can bring tools of its own.
         if choice != "none":
@@ -25,50 +25,54 @@ class ResponsesRequest(Request):
         if choice == "required" or (isinstance(choice, dict) and choice.get("mode") != "auto"):
             self.forced_tool = dig(choice, "name") if dig(choice, "type") in ("function", "custom") else ""
         self._set_format(dig(body, "text", "format", "type"), dig(body, "text", "format", "schema"))
-        self.after_tool = bool(self._input) and _is_result(self._input[-1])
-        self.last_round = self._last_round()
-
-    def exemption(self) -> str | None:
-        for field in ("background", "conversation"):
-            if self.body.get(field):
-                return field
-        if self.body.get("generate") is False or dig(self.body, "prompt_cache_options", "prewarm"):
-            return "prewarm"
-        if any(item.get("type") == "compaction_trigger" for item in self._input):
-            return "compaction"
-        if self._input and self._input[-1].get("role") == "assistant":
-            return "prefill"
-        return super().exemption()
+        self.after_tool = bool(items) and _is_result(items[-1])
+        self.last_round = _last_round(items)
+        self.exemption = _exemption(body, items) or self.exemption
 
     def effort(self, level: str) -> Json:
         return {"reasoning": {"effort": level, "enabled": None, "max_tokens": None}}
 
     def continued(self, exchanges: list[tuple[str, str]]) -> Json:
-        items = list(self._input)
+        history = self._take_history()
         for said, answer in exchanges:
-            items += [
-                {"type": "message", "role": "assistant", "content": [part_of("output_text", said)]},
-                _user(answer),
-            ]
-        return {**self.body, "input": items} if exchanges else dict(self.body)
+            assistant = {"type": "message", "role": "assistant", "content": [part_of("output_text", said)]}
+            history = [*_items(history), assistant, _user(answer)]
+        return dict(self.body) if history is None else {**self.body, "input": history}
 
     def instructed(self, lines: list[str]) -> Json:
         """The request with `lines` at the end of its instructions, which no later turn inherits."""
-        return {**self.body, "instructions": "\n\n".join(filter(None, [self.body.get("instructions"), *lines]))}
+        instructions = "\n\n".join(filter(None, [self.body.get("instructions"), *lines]))
+        return {**self.continued([]), "instructions": instructions}
 
-    def _last_round(self) -> list[Call] | None:
-        calls: list[Call] = []
-        answered = False
-        for item in reversed(self._input):
-            if call := call_of(item):
-                calls.append(call)
-            elif calls and (_is_result(item) or item.get("role") == "user"):
-                break
-            elif _is_result(item):
-                answered = True
-            elif item.get("role") == "assistant" and not answered:
-                break
-        return None if answered and not calls else calls
+
+def _items(given: str | list[Json] | None) -> list[Json]:
+    return [_user(given)] if isinstance(given, str) else given or []
+
+
+def _exemption(body: Json, items: list[Json]) -> str | None:
+    for field in ("background", "conversation"):
+        if body.get(field):
+            return field
+    if body.get("generate") is False or dig(body, "prompt_cache_options", "prewarm"):
+        return "prewarm"
+    if any(item.get("type") == "compaction_trigger" for item in items):
+        return "compaction"
+    return "prefill" if items and items[-1].get("role") == "assistant" else None
+
+
+def _last_round(items: list[Json]) -> list[Call] | None:
+    calls: list[Call] = []
+    answered = False
+    for item in reversed(items):
+        if call := call_of(item):
+            calls.append(call)
+        elif calls and (_is_result(item) or item.get("role") == "user"):
+            break
+        elif _is_result(item):
+            answered = True
+        elif item.get("role") == "assistant" and not answered:
+            break
+    return None if answered and not calls else calls
 
 
 def _user(text: str) -> Json:
