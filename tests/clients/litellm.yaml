@@ -4,8 +4,7 @@ model_list:
       model: openai/m
       api_base: os.environ/UPSTREAM
       api_key: unused
-      # LiteLLM refuses an effort for a model that it does not know: Chat needs this, and Responses the `model_info`.
-      allowed_openai_params: [reasoning_effort]
+    # Without this, LiteLLM refuses an effort on Responses for a model that it does not know.
     model_info: {supports_reasoning: true}
   - model_name: unknown
     litellm_params: {model: openai/unknown, api_base: os.environ/UPSTREAM, api_key: unused}
@@ -15,8 +14,13 @@ model_list:
       model: openai/m
       api_base: os.environ/UPSTREAM
       api_key: unused
-      allowed_openai_params: [reasoning_effort]
       use_chat_completions_api: true
+guardrails:
+  - guardrail_name: words
+    litellm_params:
+      guardrail: litellm_content_filter
+      mode: pre_call
+      blocked_words: [{keyword: thought, action: BLOCK}]
 litellm_settings:
   telemetry: false
   cache: true

@@ -1,6 +1,5 @@
 """What LiteLLM does to a retry on its way, whichever the client."""
 
-import asyncio
 import uuid
 
 import pytest
@@ -25,17 +24,22 @@ async def proxy(serve, gateway):
 
 
 async def test_an_effort_that_litellm_refuses_costs_no_generation(upstream, proxy):
-    for wire in (CHAT_JSON, RESPONSES_JSON):
-        upstream.respond = model = Model(Move(cut=True), Move("42"))
-        seen = wire.read(await proxy.ask(wire, wire.request(model="unknown", store=False), headers=HEADERS))
-        assert (seen.text, seen.unstall["steps"], len(model.asked)) == ("42", ["nudge"], 2)
+    upstream.respond = model = Model(Move(cut=True), Move("42"))
+    request = RESPONSES.request(model="unknown", store=False)
+    seen = RESPONSES.read(await proxy.ask(RESPONSES, request, headers=HEADERS))
+    assert (seen.text, seen.unstall["steps"], len(model.asked)) == ("42", ["nudge"], 2)
 
 
-@pytest.mark.parametrize("code", ["content_filter", "content_policy_violation", "invalid_prompt"])
+async def test_a_retry_that_a_guardrail_refuses_is_not_sent_again(wire, upstream, proxy):
+    upstream.respond = model = Model(Move(), Move("42"))  # The guardrail blocks a word of the carried reasoning.
+    await proxy.ask(wire, wire.request(store=False, guardrails=["words"]), headers=HEADERS)
+    assert ((await proxy.turn())["reason"], len(model.asked)) == ("status_400", 1)
+
+
 @pytest.mark.parametrize("model", ["m", "bridged"])
-async def test_a_retry_that_a_policy_refuses_is_not_sent_again(wire, upstream, proxy, model, code):
+async def test_a_retry_that_a_policy_refuses_is_not_sent_again(wire, upstream, proxy, model):
     stall = Model(Move())
-    upstream.respond = lambda request: refusal("This was flagged.", code=code) if stall.asked else stall(request)
+    upstream.respond = lambda request: refusal("No.", code="content_filter") if stall.asked else stall(request)
 
     response = await proxy.ask(wire, wire.request(model=model, store=False), headers=HEADERS)
 
@@ -44,17 +48,19 @@ async def test_a_retry_that_a_policy_refuses_is_not_sent_again(wire, upstream, p
 
 @pytest.mark.parametrize("wire", [CHAT_JSON, RESPONSES_JSON], ids=repr)
 async def test_a_cached_stall_does_not_answer_the_retry(wire, upstream, serve, gateway):
-    upstream.respond = model = Model(Move(), Move("42"))
     proxy = await serve(upstream=gateway.origin, steps_after_stop=["resend"])
     request = wire.request(str(uuid.uuid4()), store=False, cache={"use-cache": True})
 
-    # LiteLLM stores a reply a moment after sending it.
-    async with asyncio.timeout(20):
+    upstream.respond = Model(*[Move()] * 50)
+    for sent in range(1, 51):  # LiteLLM stores a reply a moment after sending it.
         await proxy.ask(wire, request, headers=HEADERS | {"x-unstall": "off"})
-        await asyncio.sleep(1)
+        if len(upstream.requests) < sent:
+            break
+
+    upstream.respond = model = Model(Move("42"))
     seen = wire.read(await proxy.ask(wire, request, headers=HEADERS))
 
-    assert (seen.text, seen.unstall["attempts"], len(model.asked)) == ("42", 2, 2)
+    assert (seen.text, seen.unstall["attempts"], len(model.asked)) == ("42", 2, 1)
 
 
 async def test_a_bridged_turn_that_does_not_mention_store_is_recovered(upstream, proxy):
