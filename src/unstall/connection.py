@@ -1,4 +1,4 @@
-"""A client's connection: uvicorn's, with the two things that it lacks for a shared proxy."""
+"""A client's connection: uvicorn's, with what it lacks for a shared proxy."""
 
 import asyncio
 import sys
@@ -8,6 +8,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _CHECKS = 4  # For each time-out.
+_MAX_HEAD_BYTES = 2**20  # The parser has no limit of its own. Counted in whole reads, so far above any real head.
 
 
 class Connection(HttpToolsProtocol):
@@ -17,6 +18,7 @@ class Connection(HttpToolsProtocol):
         super().__init__(*args, **kwargs)
         self._interval = client_timeout / _CHECKS
         self._drained = self._strikes = 0
+        self._head_bytes = 0  # Received since the last piece of a body or the end of a request; trailers count too.
         self._mark: object = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -31,6 +33,14 @@ class Connection(HttpToolsProtocol):
         self._drained += 1
         super().resume_writing()
 
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
     # Java's client offers HTTP/2 with `Upgrade: h2c`, and the parser skips the body of any request that offers an
     # upgrade. So we take the offer over, as uvicorn would a WebSocket's, and parse the request again without it.
 
@@ -39,8 +49,11 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._data = data
+        self._head_bytes += len(data)
         super().data_received(data)
         self._data = b""
+        if self._head_bytes > _MAX_HEAD_BYTES:
+            self.transport.abort()
 
     def handle_websocket_upgrade(self) -> None:
         offer = sys.exception()

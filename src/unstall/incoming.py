@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-from unstall.compression import decompress
+from unstall.compression import decompress, measure
 from unstall.downstream import Downstream
 from unstall.failure import Failure
 
@@ -56,10 +56,12 @@ async def read_request(
     encoding = headers.get(b"content-encoding", b"identity").decode("latin-1").lower()
     if encoding == "identity":
         return [body], body
-    content = await asyncio.to_thread(decompress, body, encoding, limit)
-    _check(len(content or b""), limit)
-    share.request += len(content or b"")
-    return [body], content if share.hold() else None
+    # Measured first, so that no content takes memory before the limit and the budget have allowed it.
+    if (size := await asyncio.to_thread(measure, body, encoding, limit)) is None:
+        return [body], None
+    _check(size, limit)
+    share.request += size
+    return [body], await asyncio.to_thread(decompress, body, encoding) if share.hold() else None
 
 
 def _check(size: int, limit: int) -> None:
