@@ -64,6 +64,8 @@ class Driver:
                     self._turn.previous = await self._fetch_previous(name, url, headers)
                 return attempt.close()
         except Failure as failure:
+            if attempt.is_retry and attempt.reading.done and failure.code == "upstream_cut":
+                return attempt.close()  # All that matters had come.
             # Until something of attempt 1 has reached the client, our own error can still name the cause.
             if not (attempt.is_retry or client.started or (attempt.reply.streamed and failure.code == "upstream_cut")):
                 raise
@@ -94,7 +96,7 @@ class Driver:
                 unweighed += len(chunk)
                 if unweighed >= _WEIGH_EVERY:
                     unweighed = 0
-                    if not self._has_room(attempt):
+                    if not (attempt.over or self._has_room(attempt)):  # One that is over has had its ending.
                         return attempt.overflow()
                 if reading.done:
                     watchdog.hasten_deadline(watchdog.now() + LINGER_SECONDS, _Lingering())

@@ -17,7 +17,8 @@ _WRITTEN_CALLS = tuple(
         r"""<tool_call>\s{0,9}(?:{\s{0,40}"name"\s{0,9}:\s{0,9}")?NAME""",
         r"""<(?:function|invoke)(?:=| name=")NAME""",
         r"(?:\[TOOL_CALLS\]|\bto=|tool.sep.>|tool_call_begin\|>)\s{0,9}NAME",
-        r"^[ \t`\[]{0,9}NAME\(\s{0,40}(?:\w{1,64}\s?=[^=]|{)",
+        # Only as the bare last line: in a fence or amid prose, it is likelier an example, which must not be run.
+        r"^[ \t\[]{0,9}NAME\(\s{0,40}(?:\w{1,64}\s?=[^=]|{).{0,4000}\)\]?\s{0,9}\Z",
     )
 )
 _JSON_TYPES: dict[str, type] = {"object": dict, "array": list, "string": str, "boolean": bool}
@@ -30,6 +31,8 @@ def fault(request: Request, last_round: list[Call] | None, retry: Reading, repea
     called = {call.name for call in calls}
     if retry.ending == "cap" and (calls or request.schema is not None):
         return "cut_off"
+    if retry.ending == "missing_call" and request.has_tools and not calls:
+        return "bad_arguments"
     if any(not call.name or (call.is_json and not isinstance(_arguments(call), dict)) for call in calls):
         return "bad_arguments"
     if risky := side_effects(retry, repeatable):
@@ -38,7 +41,7 @@ def fault(request: Request, last_round: list[Call] | None, retry: Reading, repea
         ran = [(call.name, _arguments(call)) for call in last_round]
         if any((call.name, _arguments(call)) in ran for call in risky):
             return "repeated_call"
-    if request.schema is not None and text:
+    if request.schema is not None and text and not calls:
         if not _fits(_parsed(text), request.schema):
             return "bad_format"
     elif any(

@@ -14,15 +14,31 @@ Json = dict[str, Any]
 # What working on JSON of an unexpected shape raises. Whoever catches it steps aside and lets the bytes pass.
 MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError)
 
+# `[[],[],...]` takes twenty times its size once it is parsed, and seconds in which no other turn moves.
+MAX_VALUES = 2_000_000
+_VALUE_BYTES = 64
+
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
 
 
 def loads(data: bytes | str) -> Any:
+    if len(data) > MAX_VALUES and _values(data) > MAX_VALUES:
+        raise ValueError("too many values")
     try:
         return _decode(data)
     except ValueError:
         return json.loads(data)
+
+
+def overhead(data: bytes) -> int:
+    """About how much more memory than its own length `data` takes once it is parsed."""
+    return _VALUE_BYTES * _values(data)
+
+
+def _values(data: bytes | str) -> int:
+    """No fewer than the values in `data`: punctuation inside strings counts too."""
+    return sum(map(data.count, ",[{")) if isinstance(data, str) else sum(map(data.count, b",[{"))
 
 
 def dumps(value: Any) -> bytes:

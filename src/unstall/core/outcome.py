@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from unstall.core.codec import Json
+from unstall.core.codec import Json, dig
 from unstall.core.reading import Cause, Reading
 
 Result = Literal[
@@ -34,6 +34,7 @@ class Outcome:
     # Tokens are counted only in turns that stalled: after a commit we no longer read.
     billed_input: int = 0
     billed_output: int = 0
+    billed_cost: float = 0
     extra_input: int = 0  # The retries' share of the billed tokens.
     extra_output: int = 0
     metered: int = 0  # Attempts whose usage the upstream reported.
@@ -64,6 +65,9 @@ class Outcome:
     def bill(self, reading: Reading) -> None:
         """Count the latest attempt."""
         taken, made = reading.tokens()
+        made += reading.unlisted_tokens()
+        if isinstance(cost := dig(reading.usage, "cost"), float):
+            self.billed_cost += cost
         self.metered += reading.usage is not None
         self.billed_input += taken
         self.billed_output += made

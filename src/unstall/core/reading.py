@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Final, Literal, NamedTuple
 
 from unstall.core import sse
-from unstall.core.codec import MALFORMED, Json, Text, dig, dumps, loads
+from unstall.core.codec import MALFORMED, Json, Text, dig, dumps, loads, overhead
 from unstall.core.think import InlineThought
 
 Cause = Literal["stop", "cap"]
@@ -42,7 +42,8 @@ class Reading(ABC):
         self.thought = False  # There was a sign of reasoning.
         self.stored: bool | None = None
         self.usage: Json | None = None
-        self.size = 0  # About how much text is kept here.
+        self.size = 0  # About how many bytes are kept here.
+        self._keeps = False  # More than text is kept of the event that is being read.
         self.text = Text()
         self.inline = InlineThought()
         self._reasoning = Text()
@@ -66,6 +67,9 @@ class Reading(ABC):
                 self.done = True
                 return HOLD
             kind = self._event(data)
+            if self._keeps or self.ending:  # A splice keeps whatever follows the ending.
+                self._keeps = False
+                self.size += len(raw) + overhead(raw)
         except MALFORMED:
             self.trouble = "unreadable"
         if self.output or self.trouble:
@@ -87,6 +91,11 @@ class Reading(ABC):
         taken, made = dig(self.usage, self.INPUT_TOKENS), dig(self.usage, self.OUTPUT_TOKENS)
         return _count(taken), _count(made)
 
+    def unlisted_tokens(self) -> int:
+        """Gemini counts its thinking only in the total."""
+        taken, made = self.tokens()
+        return _count(_count(dig(self.usage, "total_tokens")) - taken - made) if taken else 0
+
     def spent(self, cap: int | None) -> bool:
         # llama.cpp reports a clean ending when a Responses cap is spent.
         return self.ending == "cap" or (cap is not None and self.tokens()[1] >= cap)
@@ -95,11 +104,10 @@ class Reading(ABC):
         """Why an attempt that ended with nothing visible stalled; None when it shows no sign of a stall."""
         if self.spent(cap):
             return "cap"
-        taken, made = self.tokens()
         hidden = (
             dig(self.usage, f"{self.OUTPUT_TOKENS}_details", "reasoning_tokens"),
             dig(self.usage, "reasoning_tokens"),
-            taken and _count(dig(self.usage, "total_tokens")) - taken - made,  # Gemini counts thinking only there.
+            self.unlisted_tokens(),
         )
         return "stop" if self.thought or self.ending == "missing_call" or any(map(_count, hidden)) else None
 

@@ -1,7 +1,7 @@
 """From a stall to one reply: the retries, each held until it commits."""
 
 from unstall.core import checks, sse
-from unstall.core.codec import MALFORMED, dumps, loads, merge
+from unstall.core.codec import MALFORMED, dumps, loads, merge, overhead
 from unstall.core.ladder import Ladder
 from unstall.core.outcome import Result
 from unstall.core.reading import COMMIT, Cause
@@ -20,6 +20,7 @@ class Recovery:
         self.streamed = first.reply.streamed
         self.ladder = Ladder(self.turn.request, self.turn.policy, stored)
         self.splice = self.turn.api.splice(first.reading, held, teed)
+        self.size = first.size + overhead(dumps(self.turn.request.body))  # That much of the request stays parsed.
 
     def start(self, cause: Cause) -> bytes | None:
         """None when this cause has no ladder."""
@@ -41,9 +42,15 @@ class Recovery:
         return b""
 
     def give_up(self, last: Attempt, result: Result, reason: str | None) -> bytes:
-        outcome = self.turn.outcome
-        outcome.settle(result, reason)
+        self.turn.outcome.settle(result, reason)
         last.over = True
+        try:
+            return self._last_words(last)
+        except MALFORMED:  # What could just be read may be too deep to write.
+            return b"".join(self.splice.held)
+
+    def _last_words(self, last: Attempt) -> bytes:
+        outcome = self.turn.outcome
         if self.turn.policy.on_exhausted == "error":
             last.error = {"error": EXHAUSTED_ERROR, "unstall": outcome.report()}
             return self.splice.fail(EXHAUSTED_ERROR, outcome.report()) if self.streamed else dumps(last.error)
@@ -64,18 +71,17 @@ class Retry(Attempt):
 
     @property
     def size(self) -> int:
-        return super().size + len(self.body) + self._recovery.first.size
+        return super().size + len(self.body) + self._recovery.size
 
     def open(self, reply: Reply) -> None:
         self.reply = reply._replace(streamed=reply.streamed and reply.status == 200)
         if reply.status == 200:
-            self.over = not reply.readable or reply.streamed != self._recovery.streamed
+            self.over = not reply.readable or (reply.streamed and not self._recovery.streamed)
         else:
             self.over = reply.status not in (400, 422)
 
     def feed(self, chunk: bytes) -> bytes:
-        if not self.reply.streamed:
-            self._hold(chunk)
+        if not self.reply.streamed and (not (chunk := self._events_in(chunk)) or self.over):
             return b""
         out = b""
         for raw in self._splitter.feed(chunk):
@@ -124,7 +130,10 @@ class Retry(Attempt):
     def keep_alive(self) -> bytes:
         if self.committed or self.turn.outcome.result:
             return b""
-        return self._splice.keep_alive() if self._recovery.streamed else b"\n" * self._recovery.padded
+        try:
+            return self._splice.keep_alive() if self._recovery.streamed else b"\n" * self._recovery.padded
+        except MALFORMED:
+            return sse.KEEP_ALIVE
 
     def _bill(self) -> None:
         if not self._billed:
@@ -149,8 +158,10 @@ class Retry(Attempt):
 
     def _judge(self) -> bytes:
         recovery, reading, turn = self._recovery, self.reading, self.turn
-        if reading.trouble or not reading.ending:
-            return self.fail(reading.trouble or ("unreadable" if self.over else "no_finish"))
+        if reading.trouble or self.over or self.reply.streamed != recovery.streamed:
+            return self.fail(reading.trouble or "unreadable")
+        if not reading.ending:
+            return self.fail("no_finish")
         if not reading.output:
             recovery.cause = reading.cause(turn.request.cap) or recovery.cause
             if not recovery.ladder.after_stall(recovery.cause, reading):
@@ -174,7 +185,11 @@ class Retry(Attempt):
                 splice.nudged, splice.echoes = ladder.nudges, ladder.step == "prefill"
                 out.append(splice.begin(self.reading))
             if self.reply.streamed:
-                out += [splice.event(data) for raw in self._take() if (data := sse.payload(raw)) is not None]
+                for raw in self._take():
+                    if (data := sse.payload(raw)) is not None:
+                        out.append(splice.event(data))
+                    elif self.committed and raw.lstrip().startswith(b":"):  # The upstream's own keep-alive.
+                        out.append(sse.KEEP_ALIVE)
             if last:
                 out.append(self._ending())
         except MALFORMED:
@@ -187,7 +202,7 @@ class Retry(Attempt):
         if reading.trouble == "error" or not (reading.ending or reading.trouble):
             outcome.settle("failed", reading.trouble or "no_finish")
             self.broken = not reading.trouble  # Clients take a stream that just stops for a whole one.
-        usage = shown_usage(self._recovery.first.reading, reading, self._splice.teed)
+        usage = shown_usage(self._recovery.first.reading, reading, self._splice.teed, outcome.billed_cost)
         if self.reply.streamed:
             return self._splice.finish(usage, outcome.report())
         body = self._splice.body(loads(b"".join(self._take())))

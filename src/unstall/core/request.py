@@ -52,7 +52,7 @@ class Request(ABC):
         body: Json = loads(raw)
         self._history: Any = body.pop(self.HISTORY, None)
         self.body = body  # All but the history.
-        self.caps = {key: body[key] for key in self.CAP_FIELDS if isinstance(body.get(key), int) and body[key] > 0}
+        self.caps = {key: body[key] for key in self.CAP_FIELDS if isinstance(body.get(key), int) and body[key] >= 0}
         self.cap: int | None = next(iter(self.caps.values()), None)
         self.has_tools = False
         self.tool_names: list[str] = []  # Those that the model may call.

@@ -5,6 +5,7 @@ from typing import Final
 from unstall.core.codec import Json, dumps, loads
 
 DONE: Final[Json] = {}  # What `payload` makes of `data: [DONE]`. Compare by identity.
+FIRST_BYTES = b"deir:"  # Of `data`, `event`, `id`, `retry` and a comment.
 KEEP_ALIVE = b": keep-alive\n\n"
 
 _BLANK_LINES = (b"\n", b"\r\n", b"\r")

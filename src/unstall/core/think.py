@@ -25,7 +25,7 @@ class InlineThought:
             if opener := next((tag for tag in _OPENERS if start.startswith(tag)), None):
                 self.closer, self.inside, self._blank, text = "</" + opener[1:], True, "", start[len(opener) :]
             elif start and any(tag.startswith(start) for tag in _OPENERS):
-                self._pending = text
+                self._blank, self._pending = (self._blank + text[: -len(start)])[-256:], start
                 return "", ""
         if self.inside:
             thought, closed, text = text.partition(self.closer)

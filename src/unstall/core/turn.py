@@ -65,6 +65,7 @@ class Attempt(ABC):
         self.error: Json | None = (
             None  # To be sent with status 400 instead of the last bytes, if that is still possible.
         )
+        self._blank = True  # Nothing but white space has come.
         self._splitter = sse.Splitter()
         self._held: list[bytes] = []
         self._held_size = 0
@@ -104,6 +105,19 @@ class Attempt(ABC):
     @abstractmethod
     def keep_alive(self) -> bytes:
         """What to send to a client that has had nothing for a while. Empty when the silence is not of our making."""
+
+    def _events_in(self, chunk: bytes) -> bytes:
+        """Hold a piece of what is taken for a JSON body; or return all so far, if it turns out to be events.
+
+        Some upstreams label their events as JSON, or not at all. That shows at the first byte that is not blank.
+        """
+        self._hold(chunk)
+        if self._blank and chunk and not chunk.isspace():
+            self._blank = False
+            if self.reply.status == 200 and chunk.lstrip()[0] in sse.FIRST_BYTES:
+                self.open(self.reply._replace(streamed=True))
+                return b"".join(self._take())
+        return b""
 
     def _hold(self, raw: bytes) -> None:
         self._held.append(raw)

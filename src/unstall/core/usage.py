@@ -9,17 +9,20 @@ from unstall.core.codec import Json
 from unstall.core.reading import Reading
 
 
-def shown_usage(first: Reading, winner: Reading, teed: bool) -> Json | None:
+def shown_usage(first: Reading, winner: Reading, teed: bool, cost: float) -> Json | None:
     if not (winner.usage and first.usage):
         return winner.usage
+    shown = teed and first.thought  # Reasoning that only the usage tells of has reached no client.
     usage = {key: value for key, value in winner.usage.items() if not _is_input(key)}
     for key, value in first.usage.items():
         if _is_input(key):
             usage[key] = value
-        elif teed and "tokens" in key:
+        elif shown and "tokens" in key:
             usage[key] = _sum(value, usage.get(key))
     if "total_tokens" in usage:
-        usage["total_tokens"] = sum(first.tokens() if teed else first.tokens()[:1]) + winner.tokens()[1]
+        usage["total_tokens"] = sum(first.tokens() if shown else first.tokens()[:1]) + winner.tokens()[1]
+    if "cost" in usage and cost:  # OpenRouter's. Money is no measure of context, so it is the true sum.
+        usage["cost"] = cost
     return usage
 
 

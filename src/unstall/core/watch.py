@@ -28,7 +28,7 @@ class FirstAttempt(Attempt):
         self.reply, outcome = reply, self.turn.outcome
         outcome.status, outcome.streamed = reply.status, reply.streamed
         self._observes = reply.streamed and not self._recovers
-        repairable = reply.status == 400 and self._recovers and self.turn.api is RESPONSES and not outcome.repaired
+        repairable = reply.status == 400 and self._recovers and self.turn.api is RESPONSES
         if reply.status != 200:
             outcome.settle("error" if reply.status >= 400 else "left_alone", "status")
             self.committed = not (repairable and reply.readable and not reply.streamed)
@@ -37,8 +37,7 @@ class FirstAttempt(Attempt):
             self.committed = True
 
     def feed(self, chunk: bytes) -> bytes:
-        if not self.reply.streamed:
-            self._hold(chunk)
+        if not self.reply.streamed and not (chunk := self._events_in(chunk)):
             return b""
         out: list[bytes] = []
         events = self._splitter.feed(chunk)

@@ -1,5 +1,6 @@
 """Reading a Chat Completions reply. A whole message is read like one large delta."""
 
+import re
 from typing import Any
 
 from unstall.core.codec import Json, Text, dig
@@ -18,8 +19,10 @@ _METADATA = frozenset(
         "hidden_states",  # SGLang
     }
 )
-# Finishes of a generation that broke off, which LiteLLM renames to `stop`.
-_BROKEN_OFF = ("error", "network_error", "abort", "insufficient_system_resource")
+# Gateways rename errors, refusals and unknown finishes to `stop`. These native finishes really are one.
+_CLEAN_STOP = re.compile(r"none|stop(_sequence)?|end_turn|eos(_token)?|completed?|")
+# Under `provider_specific_fields`: LiteLLM has run tools itself, or Anthropic pauses after compacting.
+_GATEWAY_OUTPUT = ("mcp_tool_calls", "mcp_call_results", "compaction_blocks")
 # The keys under which a block of reasoning keeps its text, or further blocks.
 _BLOCK_TEXT = ("text", "thinking", "summary")
 
@@ -80,8 +83,8 @@ class ChatReading(Reading):
                 self.trouble = "refusal"
             elif field == "role":
                 self.roles += 1
-            elif field == "provider_specific_fields" and dig(value, "compaction_blocks"):
-                self.output = "other_output"  # Anthropic pauses after compacting, and LiteLLM calls that `length`.
+            elif field == "provider_specific_fields" and any(dig(value, key) for key in _GATEWAY_OUTPUT):
+                self.output = "other_output"
             elif field not in _METADATA:
                 self.output = "other_output"
         return kind
@@ -121,6 +124,7 @@ class ChatReading(Reading):
         key = call.get("index")
         if key is None:  # Whole messages and Gemini's streams have none: a name starts the next call.
             key = len(self._calls) - (not name)
+        self._keeps = self._keeps or key not in self._calls
         known, arguments, was_json = self._calls.get(key, ("", Text(), True))
         arguments.add(piece)
         self._calls[key] = (known or name, arguments, was_json and is_json)
@@ -134,7 +138,7 @@ class ChatReading(Reading):
             self._end("missing_call")
         elif finish == "length":
             self._end("cap")
-        elif finish != "stop" or native in _BROKEN_OFF:
+        elif finish != "stop" or not _CLEAN_STOP.fullmatch(native):
             self.trouble = "filter" if finish == "content_filter" else "unknown_finish"
         else:
             self._end("stop")

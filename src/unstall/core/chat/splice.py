@@ -99,6 +99,8 @@ class ChatSplice(Splice):
             self._rewrite_reasoning(delta)
             if self.echoes or (self.teed and self._first.inline.closer):
                 self._drop_inline(delta, last=bool(choice.get("finish_reason")))
+                if delta:  # It may have been empty, and so not the choice's own.
+                    choice[field] = delta
 
     def _rewrite_reasoning(self, delta: Json) -> None:
         if self.echoes:

@@ -32,9 +32,10 @@ TERMINAL = frozenset({"response.completed", "response.incomplete", "response.fai
 
 
 class Item:
-    __slots__ = ("announced", "closed", "done", "index", "name", "snapshot", "texts", "type")
+    __slots__ = ("announced", "closed", "done", "index", "name", "position", "snapshot", "texts", "type")
 
-    def __init__(self, snapshot: Json, index: Any) -> None:
+    def __init__(self, snapshot: Json, index: Any, position: int) -> None:
+        self.position = position  # In its `Items`.
         self.snapshot = snapshot  # The item as last seen whole.
         self.type: str = snapshot["type"]
         self.index = index  # The upstream's `output_index`, if it gave one.
@@ -59,31 +60,34 @@ class Item:
 
 
 class Items(list[Item]):
-    __slots__ = ("_by_id",)
+    __slots__ = ("_by_id", "grew")
 
     def __init__(self) -> None:
         super().__init__()
         self._by_id: dict[tuple[Any, str], Item] = {}
+        self.grew = False  # Set whenever more than text is kept, for the reader to count and reset.
+
+    def text(self, item: Item, key: tuple[str, int, str]) -> Text:
+        if (text := item.texts.get(key)) is None:
+            text, self.grew = item.texts.setdefault(key, Text()), True
+        return text
 
     def track(self, data: Json) -> Item | None:
         """Note an event, and return the item that it is about."""
         kind = data["type"]
         if family := DELTAS.get(kind):
             item = self.find(data, family[0])
-            key = (family[1], position_of(data), family[2])
-            if (text := item.texts.get(key)) is None:
-                text = item.texts[key] = Text()
-            text.add(data["delta"])
+            self.text(item, (family[1], position_of(data), family[2])).add(data["delta"])
             return item
         if kind == ITEM_ADDED:
             snapshot = data["item"]
             known = self._by_id.get((snapshot.get("id"), snapshot["type"]))
             item = known if known and not known.announced else self._add(snapshot, data.get("output_index"))
-            item.snapshot, item.announced = snapshot, True
+            item.snapshot, item.announced, self.grew = snapshot, True, True
             return item
         if found := self.about(data):
             if kind == ITEM_DONE:
-                found.snapshot, found.done, found.closed = data["item"], True, True
+                found.snapshot, found.done, found.closed, self.grew = data["item"], True, True, True
             return found
         return None
 
@@ -98,7 +102,7 @@ class Items(list[Item]):
             reasoning = "reasoning" in kind or data["part"]["type"] in ("reasoning_text", "summary_text")
             return self.find(data, "reasoning" if reasoning else "message")
         if "output_index" in data:
-            return next((item for item in reversed(self) if item.index == data["output_index"]), None)
+            return next((item for item in reversed(self[-_LOOK_BACK:]) if item.index == data["output_index"]), None)
         return None
 
     def find(self, data: Json, kind: str) -> Item:
@@ -115,7 +119,7 @@ class Items(list[Item]):
         named = [self._by_id.get((snapshot.get("id"), snapshot["type"])) for snapshot in output]
         matched = set(named)
         spare: dict[str, list[Item]] = {}
-        for item in reversed(self):
+        for item in reversed(self[-len(output) - _LOOK_BACK :]):
             if item not in matched:
                 spare.setdefault(item.type, []).append(item)
         pairs = []
@@ -128,7 +132,7 @@ class Items(list[Item]):
         return pairs
 
     def _add(self, snapshot: Json, index: Any) -> Item:
-        item = Item(snapshot, index)
+        item, self.grew = Item(snapshot, index, len(self)), True
         self.append(item)
         if snapshot.get("id"):
             self._by_id[snapshot["id"], item.type] = item

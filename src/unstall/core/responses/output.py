@@ -9,7 +9,8 @@ from unstall.core.responses.items import Item, Items
 from unstall.core.splice import is_anthropic
 from unstall.core.think import InlineThought, without_thought
 
-_TEXT_DELTA, _PART_ADDED = "response.output_text.delta", "response.content_part.added"
+_TEXT_DELTA, _TEXT_DONE = "response.output_text.delta", "response.output_text.done"
+_PART_ADDED = "response.content_part.added"
 
 
 class Output:
@@ -17,10 +18,11 @@ class Output:
 
     def __init__(self, earlier: list[Json], winner: Items, *, nudged: bool, drop_inline: bool) -> None:
         self.sent = earlier  # By `output_index`, each item as the client last saw it whole.
+        self._names = {item.get("id") for item in earlier}
         self._nudged = nudged
         self._inline = InlineThought() if drop_inline else None
         # Structured parsing throws on an empty message, and agents replay it.
-        self._blank = {position for position, item in enumerate(winner) if item.done and is_blank(item.whole())}
+        self._blank = {item.position for item in winner if item.done and is_blank(item.whole())}
         self._items = Items()  # The winner again, only as far as the client has got.
         self._places: dict[Item, int] = {}
         self._parts: set[tuple[int, int]] = set()
@@ -47,7 +49,7 @@ class Output:
         return item
 
     def _item_event(self, data: Json, item: Item) -> Iterator[Json]:
-        if item in self._closed or (self._blank and self._items.index(item) in self._blank):
+        if item in self._closed or item.position in self._blank:
             return
         if item not in self._places:
             yield self._announce(item)
@@ -65,12 +67,13 @@ class Output:
 
     def _announce(self, item: Item) -> Json:
         name = item.snapshot.get("id")
-        if not name or any(name == other.get("id") for other in self.sent):
+        if not name or name in self._names:
             name = f"{str(name or item.type).partition('_')[0]}_{uuid.uuid4().hex}"
         snapshot = {**self.cleaned(item.snapshot), "id": name}
         if item.type == "message" and not item.announced:
             snapshot.update(status="in_progress", content=[])
         self._places[item] = len(self.sent)
+        self._names.add(name)
         self.sent.append(snapshot)
         return {"type": items.ITEM_ADDED, "output_index": self._places[item], "item": snapshot}
 
@@ -84,13 +87,16 @@ class Output:
 
     def _message_event(self, data: Json) -> Iterator[Json]:
         data["content_index"] = items.position_of(data)
+        place = {key: data[key] for key in ("item_id", "output_index", "content_index")}
         if data["type"] == _PART_ADDED:
             self._parts.add((data["output_index"], data["content_index"]))
         elif data["type"].startswith("response.output_text."):
-            yield from self._open_part({key: data[key] for key in ("item_id", "output_index", "content_index")})
+            yield from self._open_part(place)
         if not self._inline:
             yield data
         elif data["type"] != _TEXT_DELTA:
+            if data["type"] == _TEXT_DONE and (rest := self._inline.flush()):
+                yield {"type": _TEXT_DELTA, **place, "delta": rest, "logprobs": []}
             yield {**data, "part": _without_thought(data["part"])} if "part" in data else _without_thought(data)
         elif visible := self._inline.feed(data["delta"])[1]:
             yield {**data, "delta": visible}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from unstall.core.codec import Json, Text, dig
+from unstall.core.codec import Json, dig
 from unstall.core.reading import HOLD, NEUTRAL, START, THOUGHT, Call, Reading
 from unstall.core.responses import items
 from unstall.core.responses.items import Item, Items
@@ -42,11 +42,14 @@ class ResponsesReading(Reading):
         elif kind in items.OPENING:
             if not self.opening:
                 self.opening, self.stored = data["response"], data["response"].get("store")
+                self._keeps = True
                 return START
         elif kind in items.TERMINAL:
             self._terminal(data["response"], kind.removeprefix("response."))
         elif kind.startswith("response.") and kind not in _METADATA:
-            return self._item_event(kind, data, self.items.track(data))
+            meaning = self._item_event(kind, data, self.items.track(data))
+            self._keeps, self.items.grew = self.items.grew, False
+            return meaning
         return NEUTRAL
 
     def _item_event(self, kind: str, data: Json, item: Item | None) -> int:
@@ -56,7 +59,6 @@ class ResponsesReading(Reading):
             self.size += len(data["delta"])
             return self._delta(item, family[2], data["delta"])
         elif kind in (items.ITEM_ADDED, items.ITEM_DONE):
-            self.size += 500 + len(data["item"].get("encrypted_content") or "")
             shown = self._whole(item, data["item"])
             return THOUGHT if item.type == "reasoning" and kind == items.ITEM_ADDED else shown
         elif kind in items.PART_EVENTS:
@@ -85,11 +87,12 @@ class ResponsesReading(Reading):
     def _part(self, item: Item, field: str, position: int, part: Json) -> int:
         """A part that is given whole. Whatever of its text no delta has brought counts as one."""
         kind = "output_text" if part["type"] == "text" and item.type == "message" else part["type"]
-        text = item.texts.setdefault((field, position, kind), Text())
-        whole, seen = part.get("text") or "", str(text)
+        text, whole = self.items.text(item, (field, position, kind)), part.get("text") or ""
+        # Decoding a long text for every short event would take quadratic time, and only its being blank then matters.
+        seen = str(text) if len(text) <= (enough := 6 * len(whole) + 256) else text[:enough].decode("latin-1")
         news = whole[len(seen) :] if whole.startswith(seen) else "" if seen.strip() else whole
         text.add(news)
-        self.size += 100 + len(news)
+        self.size += len(news)
         shown = self._delta(item, kind, news)
         # The events that close a part must not release an empty message item that came before them.
         return shown if news else HOLD if item.type == "message" else NEUTRAL
@@ -106,7 +109,7 @@ class ResponsesReading(Reading):
         return HOLD if item.type == "message" else NEUTRAL
 
     def _terminal(self, response: Json, status: str | None) -> None:
-        self.response, self.done = response, True
+        self.response, self.done, self._keeps = response, True, True
         self.usage = dict(response["usage"]) if response.get("usage") else None
         if self.stored is None:
             self.stored = response.get("store")

@@ -17,8 +17,8 @@ def repaired(body: Json, error: Json) -> Json | None:
     thoughts = {at for at, item in enumerate(items) if item.get("type") == "reasoning" or _refers_to_reasoning(item)}
     orphans = {at for at in thoughts if at + 1 in thoughts or at + 1 == len(items) or not _is_output(items[at + 1])}
     if any(items[at].get("id") in named for at in thoughts - orphans):
-        # What follows it is another attempt's output. The upstream names only the first such item and we send only
-        # once more, so all go. With them go the ids of what followed, each of which would demand its reasoning back.
+        # What follows it is another attempt's output. The upstream names only the first such item, so all go, which
+        # also makes this repair the last. With them go the ids of what followed, which would demand them back.
         orphans = thoughts
         items = [_without_id(item) if _is_output(item) else item for item in items]
     return {**body, "input": [item for at, item in enumerate(items) if at not in orphans]} if orphans else None

@@ -62,17 +62,18 @@ def _exemption(body: Json, items: list[Json]) -> str | None:
 
 def _last_round(items: list[Json]) -> list[Call] | None:
     calls: list[Call] = []
-    answered = False
+    answered: set[str | None] = set()  # The ids of the round's results, as long as their calls are not found.
     for item in reversed(items):
         if call := call_of(item):
             calls.append(call)
+            answered -= {item.get("call_id"), None}
         elif calls and (_is_result(item) or item.get("role") == "user"):
             break
         elif _is_result(item):
-            answered = True
+            answered.add(item.get("call_id"))
         elif item.get("role") == "assistant" and not answered:
             break
-    return None if answered and not calls else calls
+    return None if answered else calls
 
 
 def _user(text: str) -> Json:

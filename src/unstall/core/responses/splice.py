@@ -116,10 +116,10 @@ class ResponsesSplice(Splice):
         return own | {key: first[key] for key in kept if key in first}
 
     def _close_first(self, output: list[Json], inline: bool) -> Iterator[Json]:
-        still_open = {item for item in self._shown if not item.closed}
+        shown, still_open = set(self._shown), {item for item in self._shown if not item.closed}
         for data in self._unseen:
             item = self._first.items.about(data)
-            if item is None or item not in self._shown:
+            if item is None or item not in shown:
                 continue
             if data["type"] == items.ITEM_DONE:
                 still_open.add(item)
