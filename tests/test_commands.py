@@ -49,6 +49,19 @@ async def test_a_bad_setting_or_a_busy_port_is_one_line(upstream):
     assert (status, errors) == (2, f"unstall: cannot listen on 127.0.0.1:{upstream.port}: Address already in use\n")
 
 
+@pytest.mark.parametrize(
+    ("variables", "named"),
+    [
+        ({"https_proxy": "socks://127.0.0.1:1", "no_proxy": ""}, "HTTPS_PROXY"),
+        ({"SSL_CERT_FILE": "nowhere.pem"}, "SSL_CERT_FILE"),
+        ({"UNSTALL_HOST": "127.0..1"}, "127.0..1"),
+    ],
+)
+async def test_a_mistake_in_the_environment_is_one_line(variables, named):
+    status, _, errors = await run("serve", "--upstream", "https://127.0.0.1:1", "--port", "0", **variables)
+    assert (status, len(errors.splitlines()), named in errors) == (2, 1, True)
+
+
 async def test_on_sigterm_readiness_fails_and_a_turn_in_flight_finishes(upstream, http):
     stall, gate = CHAT.reply("Hm."), asyncio.Event()
     stall.pieces.insert(2, gate)

@@ -64,7 +64,13 @@ async def test_a_bot_that_has_sent_its_answer_never_sends_it_again(wire, upstrea
 
 
 @pytest.mark.parametrize(
-    "text", ["I used `send` to tell her.", "Call send(fd) in C.", '{"name": "other", "arguments": 1}']
+    "text",
+    [
+        "I used `send` to tell her.",
+        "Call send(fd) in C.",
+        '```python\nsend(to="ann")\n```',
+        '{"name": "other", "arguments": 1}',
+    ],
 )
 async def test_text_that_only_mentions_a_tool_passes(upstream, proxy, text):
     upstream.script(CHAT.reply("Hm."), CHAT.reply(text=text))
@@ -85,6 +91,25 @@ async def test_only_a_repeatable_tool_may_be_called_again(wire, upstream, serve,
     upstream.script(wire.reply("Hm."), wire.reply(calls=[call]))
     proxy = await serve(max_retries=1, **settings)
     assert wire.read(await proxy.ask(wire, wire.request(tools=[call[0]], ran=[call]))).calls == [call] * repeats
+
+
+async def test_words_before_a_call_are_not_taken_for_structured_output(wire, upstream, proxy):
+    upstream.script(wire.reply("Hm."), wire.reply(text="Let me look.", calls=[("look", "{}")]))
+    assert wire.read(await proxy.ask(wire, wire.request(**TOOLS, schema=SCHEMA))).calls == [("look", "{}")]
+
+
+async def test_a_retry_whose_call_got_lost_is_corrected(upstream, proxy):
+    upstream.script(CHAT.reply("Hm."), stream(chunk("tool_calls", content="Sending.")), CHAT.reply(calls=[SEND]))
+    seen = CHAT.read(await proxy.ask(CHAT, CHAT.request(**TOOLS)))
+    assert (seen.text, seen.calls) == ("", [SEND])
+
+
+async def test_an_older_round_is_not_taken_for_a_last_one_that_is_only_referred_to(upstream, serve):
+    request = RESPONSES.request(**TOOLS, ran=[("look", "{}")])
+    request["input"][2:] = [{"type": "item_reference", "id": "fc_2"}, {"type": "function_call_output", "call_id": "c2"}]
+    upstream.script(RESPONSES.reply("Hm."), RESPONSES.reply(calls=[SEND]))
+    seen = RESPONSES.read(await (await serve(max_retries=1)).ask(RESPONSES, request))
+    assert (seen.calls, seen.unstall["reason"]) == ([], "unchecked_call")
 
 
 async def test_a_call_of_an_earlier_turn_may_be_made_again(wire, upstream, proxy):
@@ -244,6 +269,12 @@ async def test_when_position_does_not_show_the_orphans_all_replayed_reasoning_go
     upstream.script(orphaned("rs_1"), RESPONSES.reply(text="42"))
     await proxy.ask(RESPONSES, RESPONSES.request(input=history("u1", "rs_1", "msg_1", "u2", "rs_2", "msg_2", "u3")))
     assert [item.get("id") for item in upstream.requests[1].json["input"]] == ["u1", None, "u2", None, "u3"]
+
+
+async def test_a_second_repair_takes_what_the_first_could_not_see_and_is_the_last(upstream, proxy):
+    upstream.script(orphaned("rs_1"), *[orphaned("rs_3")] * 3)
+    await proxy.ask(RESPONSES, RESPONSES.request(input=history("u1", "rs_1", "rs_2", "msg_2", "u2", "rs_3", "msg_3")))
+    assert [request.body.count(b"rs_") for request in upstream.requests] == [3, 2, 0]
 
 
 @pytest.mark.parametrize(("mode", "sent"), [("recover", 2), ("observe", 1)])

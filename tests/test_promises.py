@@ -53,6 +53,7 @@ RETRY_FAILURES = {
     "429": lambda wire: [refusal("Slow down", 429)],
     "500": lambda wire: [refusal("Oops", 500)],
     "policy": lambda wire: [refusal("No", code="content_filter")],
+    "inspection": lambda wire: [refusal("No", code="data_inspection_failed")],
     "budget": lambda wire: [refusal("No", type="budget_exceeded")],
     "no reply": lambda wire: [Reply([], before=[RESET])],
     "cut": lambda wire: [Reply([*wire.reply("again and again", "42").pieces[:2], CUT], wire.reply().kind, sized=False)],

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.harness.proxy import read_until
-from tests.harness.upstream import HANG, Reply
+from tests.harness.upstream import CUT, HANG, Reply
 from tests.harness.wires import CHAT, CHAT_JSON, DONE, RESPONSES, RESPONSES_JSON, chunk, events, item_events, stream
 from unstall.core import nudge
 
@@ -80,6 +80,38 @@ async def test_a_repeated_finish_and_a_running_usage_become_one_of_each(upstream
 async def test_reasoning_tokens_add_up_like_the_output_that_holds_them(streamed, upstream, proxy):
     upstream.script(streamed.reply("Hm.", hidden=4), streamed.reply("So.", "42", hidden=3))
     assert b'"reasoning_tokens":7' in (await proxy.ask(streamed)).content
+
+
+async def test_thinking_that_no_client_saw_is_billed_but_is_no_part_of_its_context(upstream, proxy):
+    def counted(made, total, cost):
+        return {
+            **chunk(),
+            "choices": [],
+            "usage": {"prompt_tokens": 10, "completion_tokens": made, "total_tokens": total, "cost": cost},
+        }
+
+    upstream.script(
+        stream(chunk("stop"), counted(0, 8010, 0.5)), stream(chunk("stop", content="42"), counted(2, 12, 0.25))
+    )
+    upstream.script(CHAT.reply(hidden=9000, usage=(10, 9000)), CHAT.reply(text="42", usage=(30, 2)))
+    for billed in (8002, 9002):
+        response = await proxy.ask(CHAT)
+        seen = CHAT.read(response)
+        assert (seen.usage, seen.unstall["billed_usage"]["output_tokens"]) == ((10, 2, 12), billed)
+        assert events(response.content)[-1]["usage"].get("cost") == (0.75 if billed == 8002 else None)
+
+
+@pytest.mark.parametrize("tools", [[], ["f"]])
+async def test_a_retry_that_is_cut_after_its_last_event_is_whole(streamed, upstream, proxy, tools):
+    retry = streamed.reply(text="42")
+    retry.pieces.append(CUT)
+    upstream.script(streamed.reply("Hm."), retry)
+    assert streamed.read(await proxy.ask(streamed, streamed.request(tools=tools))).text == "42"
+
+
+async def test_a_committed_retry_keeps_the_upstreams_keep_alives(upstream, proxy):
+    upstream.script(CHAT.reply("Hm."), stream(chunk(content="4"), b": busy\n\n", chunk("stop", content="2")))
+    assert b": keep-alive" in (await proxy.ask(CHAT)).content
 
 
 async def test_item_ids_stay_unique_when_the_upstream_reuses_them(upstream, proxy):

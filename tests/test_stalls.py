@@ -1,10 +1,12 @@
 """What is a stall and what is not: every shape that people have reported, written from its description."""
 
+import asyncio
 import json
 from pathlib import Path
 
 import pytest
 
+from tests.harness.proxy import read_until
 from tests.harness.upstream import SSE, Reply, json_reply
 from tests.harness.wires import CHAT, CHAT_JSON, DONE, RESPONSES, RESPONSES_JSON, chunk, event, stream
 from unstall.core.nudge import PLACEHOLDER
@@ -70,6 +72,7 @@ CHAT_STALLS = {
     ),
     "only in the usage": (CHAT.reply(hidden=5), "stop", None),
     "only in SGLang's usage": (stream(ROLE, STOP, usage(reasoning_tokens=5), DONE), "stop", None),
+    "a native clean stop": (stream(THINKS, chunk("stop", choice={"native_finish_reason": "STOP"})), "stop", "Hm."),
     "end-of-turn token": (stream(THINKS, chunk("stop", choice={"stop_reason": 151645})), "stop", "Hm."),
     "Azure's empty chunks": (
         stream({"id": "", "choices": []}, THINKS, STOP, {"id": "", "choices": [{"index": 0}]}, DONE),
@@ -189,6 +192,19 @@ NO_STALLS = {
         f"finish {finish}": (CHAT, stream(THINKS, chunk(finish), DONE), "unknown_finish")
         for finish in ("error", "network_error", "abort", "insufficient_system_resource")
     },
+    **{
+        f"{native} renamed": (
+            CHAT,
+            stream(THINKS, chunk("stop", choice={"native_finish_reason": native})),
+            "unknown_finish",
+        )
+        for native in ("pause_turn", "refusal", "SAFETY")
+    },
+    "tools that LiteLLM ran": (
+        CHAT_JSON,
+        message(reasoning="Hm.", provider_specific_fields={"mcp_tool_calls": [{"id": "c"}]}),
+        "other_output",
+    ),
     "a refusal": (CHAT, stream(THINKS, chunk(refusal="No."), STOP), "refusal"),
     "a filter": (CHAT, stream(THINKS, chunk("content_filter")), "filter"),
     "an error under 200": (CHAT, stream(THINKS, {"error": {"message": "x"}}, STOP), "error_event"),
@@ -228,6 +244,7 @@ PREFILL = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "
         (CHAT, {"n": 2}, "several_choices"),
         (CHAT, {"messages": PREFILL}, "prefill"),
         (CHAT, {"max_tokens": 64}, "probe"),
+        (CHAT, {"max_tokens": 0}, "probe"),
         (CHAT_JSON, {"max_completion_tokens": 1}, "probe"),
         (CHAT, {"messages": "odd"}, "unreadable"),
         (RESPONSES, {"max_output_tokens": 16}, "probe"),
@@ -254,6 +271,20 @@ async def test_a_cap_of_65_is_no_probe(wire, upstream, proxy):
 async def test_the_reply_decides_the_form_whatever_the_request_says(wire, upstream, proxy):
     upstream.script(wire.reply("Hm."), wire.reply(text="42"))
     assert wire.read(await proxy.ask(wire, wire.request(stream=not wire.streamed))).text == "42"
+
+
+@pytest.mark.parametrize("kind", [None, "application/json"])
+async def test_events_that_are_not_labelled_as_such_are_streamed_and_watched(streamed, upstream, proxy, kind):
+    stall, gate = streamed.reply("Hm."), asyncio.Event()
+    upstream.script(
+        Reply([b"\n", *stall.pieces[:-1], gate, stall.pieces[-1]], kind), Reply(streamed.reply(text="42").pieces, kind)
+    )
+    async with proxy.open(streamed) as response:
+        chunks = response.aiter_raw()
+        seen = await read_until(chunks, b"Hm.")
+        gate.set()
+        response._content = seen + b"".join([piece async for piece in chunks])
+    assert streamed.read(response).text == "42"
 
 
 async def test_a_request_with_a_lone_surrogate_is_recovered_and_keeps_it(wire, upstream, proxy):

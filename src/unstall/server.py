@@ -26,6 +26,8 @@ def listen(host: str, port: int) -> socket.socket:
         family, _, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
         both = host.strip("[]") == "::" and socket.has_dualstack_ipv6()
         return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+    except UnicodeError:
+        raise UsageError(f"cannot listen on {host}: that is no address or host name") from None
     except OSError as error:
         raise UsageError(f"cannot listen on {host}:{port}: {str(error.strerror).partition(' (while')[0]}") from None
 

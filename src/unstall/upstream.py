@@ -1,5 +1,6 @@
 """The upstream's side: one pool of connections, and failures in words that are safe to show."""
 
+import contextlib
 import errno
 import functools
 import os
@@ -15,7 +16,7 @@ import httpx
 from httpx_aiohttp import AiohttpTransport
 from httpx_aiohttp.transport import AiohttpResponseStream
 
-from unstall.failure import Failure
+from unstall.failure import Failure, UsageError
 from unstall.forwarding import Headers, reply_headers
 from unstall.settings import Settings
 
@@ -73,7 +74,10 @@ class Upstream:
         proxy = self._proxy()
         # Loading the usual certificates takes time and memory that a plain HTTP upstream has no use for.
         plain = settings.upstream.startswith("http:") and proxy is None
-        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if plain else httpx.create_ssl_context()
+        try:
+            self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if plain else httpx.create_ssl_context()
+        except OSError as error:
+            raise UsageError(f"cannot read the certificates that SSL_CERT_FILE names: {error.strerror}") from None
         if settings.ca_file:
             self._tls.load_verify_locations(settings.ca_file)
         # Not an `httpx.AsyncClient`: that would keep one tenant's cookies for the next, and log every URL.
@@ -116,7 +120,11 @@ class Upstream:
         url = proxies.get(urlsplit(self._settings.upstream).scheme) or proxies.get("all")
         if not url or urllib.request.proxy_bypass(self._origin):
             return None
-        return httpx.Proxy(url if "://" in url else f"http://{url}")
+        with contextlib.suppress(ValueError, httpx.InvalidURL):
+            proxy = httpx.Proxy(url if "://" in url else f"http://{url}")
+            if proxy.url.scheme in ("http", "https"):
+                return proxy
+        raise UsageError("HTTP_PROXY, HTTPS_PROXY or ALL_PROXY is no HTTP proxy; or list the upstream in NO_PROXY")
 
     def _explain(self, error: BaseException) -> Failure:
         # The libraries' own messages can quote the URL's query and the reply's bytes.

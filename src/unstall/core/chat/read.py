@@ -83,9 +83,7 @@ class ChatReading(Reading):
                 self.trouble = "refusal"
             elif field == "role":
                 self.roles += 1
-            elif field == "provider_specific_fields" and any(dig(value, key) for key in _GATEWAY_OUTPUT):
-                self.output = "other_output"
-            elif field not in _METADATA:
+            elif field not in _METADATA or any(dig(value, key) for key in _GATEWAY_OUTPUT):
                 self.output = "other_output"
         return kind
 
