@@ -61,13 +61,16 @@ class Model:
 
     def _input(self, body):
         """The input items, with each reference replaced by its item, or by None."""
-        items = body.get("input", ())
+        given = body.get("input", ())
+        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
         return [self._items.get(item["id"]) if item.get("type") == "item_reference" else item for item in items]
 
     def _completion(self, body, content):
-        return Chat(bool(body.get("stream"))).reply(
-            **content | ({"reasoning": "", "hidden": 5} if self._hidden else {})
-        )
+        if self._hidden:
+            content |= {"reasoning": "", "hidden": 5}
+        if body.get("stream") and not body.get("stream_options", {}).get("include_usage"):
+            content["usage"] = None
+        return Chat(bool(body.get("stream"))).reply(**content)
 
     def _response(self, body, content):
         response = json.loads(Responses(False).reply(**content).body)

@@ -78,7 +78,17 @@ async def test_a_stall_with_hidden_reasoning_and_the_next_turn_finish(form, scri
     assert nudged(model) == [False, True, False]
 
 
-@cases(when=lambda form: form.stream and not form.structured)
+@cases(["direct"], when=lambda form: form.stream and not form.stored)
+async def test_after_a_buffered_recovery_the_next_turn_needs_no_repair(form, script, connect):
+    model = script(STALL, answer(form, "It is 42."), answer(form, "It is 43."))
+
+    shown = await (await connect(stream_mode="buffer")).converse("What is 6 x 7?", "And one more?")
+
+    assert shown == [Shown("It is 42."), Shown("It is 43.")]
+    assert (nudged(model), model.refused) == ([False, True, False], [])
+
+
+@cases(when=lambda form: not form.structured)
 async def test_an_exhausted_recovery_takes_three_attempts_and_the_next_turn_finishes(form, script, connect):
     model = script(STALL, STALL, STALL, answer(form, "It is 43."))
 

@@ -30,11 +30,12 @@ async def run(agent, history, **options):
 
 async def main():
     kind = agents.OpenAIChatCompletionsModel if job["api"] == "chat" else agents.OpenAIResponsesModel
+    store = None if job["stored"] or job["api"] == "chat" else False
     agent = agents.Agent(
         name="agent",
         instructions="Be brief.",
         model=kind(job["model"], openai.AsyncOpenAI(base_url=job["url"])),
-        model_settings=agents.ModelSettings(store=None if job["stored"] or job["api"] == "chat" else False),
+        model_settings=agents.ModelSettings(include_usage=True, store=store),
         tools=[record],
     )
     history, options = [], {"auto_previous_response_id": job["stored"]}

@@ -18,6 +18,7 @@ async function chat() {
   if (job.structured) {
     request.response_format = makeParseableResponseFormat({ type: "json_schema", json_schema: shape }, JSON.parse);
   }
+  if (job.stream) request.stream_options = { include_usage: true };
   let text = "";
   const completion = job.stream
     ? await client.chat.completions.stream(request).on("content", (delta) => (text += delta)).finalChatCompletion()

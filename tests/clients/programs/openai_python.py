@@ -21,7 +21,7 @@ shape = Answer if job["structured"] else openai.omit
 def chat():
     request = {"model": job["model"], "messages": history, "response_format": shape}
     if job["stream"]:
-        with client.chat.completions.stream(**request) as stream:
+        with client.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
             text = "".join(event.delta for event in stream if event.type == "content.delta")
             message = stream.get_final_completion().choices[0].message
     else:

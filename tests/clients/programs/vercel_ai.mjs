@@ -6,7 +6,7 @@ import { generateText, stepCountIs, streamText, tool } from "ai";
 import { z } from "zod";
 
 const job = JSON.parse(process.argv[2]);
-const provider = { name: "unstall", baseURL: job.url, apiKey: process.env.OPENAI_API_KEY };
+const provider = { name: "unstall", baseURL: job.url, apiKey: process.env.OPENAI_API_KEY, includeUsage: true };
 const record = tool({
   inputSchema: z.object({ line: z.string() }),
   execute: async ({ line }) => {
