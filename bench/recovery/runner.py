@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Iterable, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ class Runner:
     loopback: aiohttp.ClientSession
     results: Results
     slots: asyncio.Semaphore
+    _failure: BenchError | None = None
 
     async def collect(self, count: int) -> list[FirstAttempt]:
         """The first stalls of each kind, in task order; fewer than `count` if a kind runs out of tasks."""
@@ -36,7 +37,7 @@ class Runner:
 
             async def fill(tasks: Iterable[Task]) -> None:
                 for task in tasks:
-                    async with self.slots:
+                    async with self._slot():
                         body = self.results.parameters.body(task, self.results.parameters.cap)
                         reply = await self.upstream.complete(body)
                     self.results.add(FirstAttempt(task, reply))
@@ -77,7 +78,7 @@ class Runner:
             bar = stack.enter_context(tqdm(total=total, initial=total - len(pending), desc="trials", disable=None))
 
             async def trial(strategy: Strategy, stall: FirstAttempt) -> None:
-                async with self.slots:
+                async with self._slot():
                     start = time.monotonic()
                     if strategy.settings is None:
                         reply, retries = await self._with_ample_cap(stall.task)
@@ -89,6 +90,18 @@ class Runner:
                 bar.update()
 
             await _all([trial(*job) for job in pending])
+
+    @asynccontextmanager
+    async def _slot(self) -> AsyncIterator[None]:
+        """After a failure nothing new starts, but what is under way is paid for and may finish."""
+        async with self.slots:
+            if self._failure:
+                raise self._failure
+            try:
+                yield
+            except BenchError as error:
+                self._failure = self._failure or error
+                raise
 
     async def _with_ample_cap(self, task: Task) -> tuple[Json, list[Json]]:
         reply = await self.upstream.complete(self.results.parameters.body(task, self.results.parameters.ample_cap))
@@ -112,10 +125,6 @@ class Runner:
 
 
 async def _all(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
-    """The first failure cancels the other jobs."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            for job in jobs:
-                group.create_task(job)
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+    for result in await asyncio.gather(*jobs, return_exceptions=True):
+        if result is not None:
+            raise result
