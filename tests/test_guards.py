@@ -51,7 +51,8 @@ async def test_a_retry_that_fails_a_check_leaves_no_trace_and_is_corrected(
 
     seen = wire.read(response)
     assert (seen.text, seen.calls) == (good.get("text", ""), good.get("calls", []))
-    assert seen.unstall["steps"] == ["think_less", "think_less"] and "REJECTED" not in response.text
+    step = "nudge" if "schema" in asked else "think_less"
+    assert seen.unstall["steps"] == [step, step] and "REJECTED" not in response.text
     (role, shown), correction = wire.added(upstream.requests[2].json, request)[2:]
     assert (role, correction) == ("assistant", ("user", CORRECTIONS[fault]))
     assert (bad["calls"][0][0] if "calls" in bad else bad["text"].removesuffix("\n</tool_call>")[-8:]) in shown

@@ -169,6 +169,20 @@ async def test_after_a_tool_result_a_finished_model_may_say_so(wire, upstream, s
     assert (nudge.AFTER_TOOL in wire.added(retries(upstream)[0], request)[1][1]) == offered
 
 
+@pytest.mark.parametrize(("asked", "told"), [({}, False), ({"tools": ["f"]}, True)])
+async def test_only_a_model_with_tools_is_told_how_to_call_them(wire, upstream, proxy, asked, told):
+    upstream.script(wire.reply("Hm."), wire.reply(text="42"))
+    request = wire.request(**asked)
+    await proxy.ask(wire, request)
+    assert (nudge.WITH_TOOLS in wire.added(retries(upstream)[0], request)[1][1]) == told
+
+
+async def test_structured_output_may_finish_its_thought_before_thinking_goes_off(wire, upstream, proxy):
+    upstream.script(wire.reply("One.", cut=True), wire.reply("Two.", cut=True), wire.reply(text="{}"))
+    response = await proxy.ask(wire, wire.request(schema={"type": "object"}))
+    assert wire.read(response).unstall["steps"] == ["nudge", "think_less"]
+
+
 async def test_a_length_short_of_the_cap_carries_only_the_last_half(wire, upstream, proxy):
     upstream.script(wire.reply("abcde12345", cut=True, usage=(9, 50)), wire.reply(text="42"))
     request = wire.request(**{wire.cap: 1000})

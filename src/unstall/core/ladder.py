@@ -17,12 +17,16 @@ Rung = Step | Literal["think_low"]  # `think_less` at effort `low`.
 
 AFTER_STOP: tuple[Rung, ...] = ("nudge", "think_less")
 AFTER_CAP: tuple[Rung, ...] = ("think_less", "nudge")
+# A format leaves no room to work in the reply, so with thinking off, work that the cap cut short ends in a guess.
+AFTER_CAP_WITH_FORMAT: tuple[Rung, ...] = ("nudge", "think_less")
 # With nothing to carry, thinking off would be a guess, and a bare nudge only thinks again.
 AFTER_CAP_EMPTY_HANDED: tuple[Rung, ...] = ("think_low", "think_less")
 
 MAX_STEP_DOWNS = 4
 _REJECTED_CHARS = 4000
-_FINAL_ERROR = re.compile(r"filter|policy|budget|quota|safety|moderation|guardrail|invalid_prompt", re.IGNORECASE)
+_FINAL_ERROR = re.compile(
+    r"filter|policy|safety|moderation|guardrail|inspection|invalid_prompt|budget|quota|billing", re.IGNORECASE
+)
 _CONTEXT_FULL = re.compile(r"context.(length|window|size)|too (long|large|many tokens)", re.IGNORECASE)
 
 
@@ -123,7 +127,7 @@ class Ladder:
         if cause == "stop":
             return AFTER_STOP
         if self._carried:
-            return AFTER_CAP
+            return AFTER_CAP if self._request.schema is None else AFTER_CAP_WITH_FORMAT
         return AFTER_CAP_EMPTY_HANDED if switches.thinking_low(self._request) else AFTER_CAP_EMPTY_HANDED[1:]
 
     def _patch(self) -> Json | None:
@@ -147,6 +151,8 @@ class Ladder:
             text = nudge.NUDGE_AS_INSTRUCTION if self._as_instruction else nudge.NUDGE
             if request.after_tool and request.schema is None and request.forced_tool is None:
                 text += nudge.AFTER_TOOL
+            elif request.tool_names:
+                text += nudge.WITH_TOOLS
         if self._carried and self._policy.carry_in == "user":
             return nudge.PLACEHOLDER, text + nudge.CARRIED_IN_USER + self._carried
         return self._carried or nudge.PLACEHOLDER, text

@@ -1,17 +1,23 @@
 """Every word that we say to a model."""
 
 # "Reply now" makes a model guess, and a wrong answer is worse than none.
-NUDGE = "Go on from there without starting over, and finish what was asked, in the form it was asked for."
+# "Go on from there" comes back in the reply, as "continuing from where I left off".
+NUDGE = "Finish any remaining steps briefly, then give your final answer."
 # For a stored turn, where the nudge is an instruction and has no earlier message to point to.
 NUDGE_AS_INSTRUCTION = "Keep your thinking short, and finish what was asked, in the form it was asked for."
-AFTER_TOOL = " If the work is already done, say so in one line."
+# With thinking off, a small model tends to write its call without the tags that the server looks for.
+WITH_TOOLS = " To use a tool, follow the call format in your instructions exactly, with any tags it requires."
+AFTER_TOOL = " The tool calls above have already run. If no new action is needed, just tell me the result."
 # In place of carried reasoning: several upstreams refuse an empty assistant message.
 PLACEHOLDER = "Let me think about that."
 CARRIED_IN_USER = "\n\nYour reasoning so far:\n"
 
 # What was wrong with a retry, by the check that it failed.
 CORRECTIONS = {
-    "call_as_text": "That tool call was written as text, so nothing ran. Make a real tool call.",
+    "call_as_text": (
+        "Nothing ran, because that call was not in the tool call format. "
+        "Send it again inside its tool call tags, with no other text."
+    ),
     "repeated_call": "That call has already run, and its result is above. Use the result; do not repeat the call.",
     "unchecked_call": "That call was not run, because it may repeat one that has. Use the tool results above.",
     "bad_arguments": "The arguments of that call were not valid JSON, so nothing ran. Make the call again.",
