@@ -79,7 +79,7 @@ def test_a_bomb_is_measured_without_being_kept(encoding):
     bomb = COMPRESS[encoding](bytes(80 * MB))
     tracemalloc.start()
     try:
-        assert measure(bomb, encoding, 64 * MB) > 64 * MB
+        assert measure(bomb, encoding, 64 * MB)[0] > 64 * MB
         assert tracemalloc.get_traced_memory()[1] < 20 * MB
     finally:
         tracemalloc.stop()
@@ -88,7 +88,7 @@ def test_a_bomb_is_measured_without_being_kept(encoding):
 @pytest.mark.parametrize("encoding", COMPRESS)
 def test_a_few_frames_are_read_but_not_a_flood_or_a_cut_one(encoding):
     frame = COMPRESS[encoding](content := b"ab" * 3 * MB)
-    assert (measure(frame * 2, encoding, 64 * MB), decompress(frame * 2, encoding)) == (12 * MB, content * 2)
+    assert (*measure(frame * 2, encoding, 64 * MB), decompress(frame * 2, encoding)) == (12 * MB, None, content * 2)
     assert measure(COMPRESS[encoding](b"") * 1000, encoding, MB) is None
     assert measure(frame[:-5], encoding, 64 * MB) is None
 

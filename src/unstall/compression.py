@@ -22,9 +22,12 @@ _DECODERS: dict[str, Callable[[], Any]] = {
 }
 
 
-def measure(body: bytes, encoding: str, limit: int) -> int | None:
-    """The size of the content, or any size over `limit`; None for an encoding or a body that we cannot read."""
-    size = 0
+def measure(body: bytes, encoding: str, limit: int) -> tuple[int, bytes | None] | None:
+    """The size of the content, or any size over `limit`, and the content itself if it is only one piece.
+
+    None for an encoding or a body that we cannot read.
+    """
+    size, piece = 0, b""
     try:
         for piece in _pieces(body, encoding):
             size += len(piece)
@@ -32,7 +35,7 @@ def measure(body: bytes, encoding: str, limit: int) -> int | None:
                 break
     except (KeyError, EOFError, zlib.error, zstd.ZstdError):
         return None
-    return size
+    return size, piece if size == len(piece) else None
 
 
 def decompress(body: bytes, encoding: str) -> bytes:

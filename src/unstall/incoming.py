@@ -56,12 +56,15 @@ async def read_request(
     encoding = headers.get(b"content-encoding", b"identity").decode("latin-1").lower()
     if encoding == "identity":
         return [body], body
-    # Measured first, so that no content takes memory before the limit and the budget have allowed it.
-    if (size := await asyncio.to_thread(measure, body, encoding, limit)) is None:
+    # Measured first, so that no large content takes memory before the limit and the budget have allowed it.
+    if (measured := await asyncio.to_thread(measure, body, encoding, limit)) is None:
         return [body], None
+    size, content = measured
     _check(size, limit)
     share.request += size
-    return [body], await asyncio.to_thread(decompress, body, encoding) if share.hold() else None
+    if not share.hold():
+        return [body], None
+    return [body], content or await asyncio.to_thread(decompress, body, encoding)
 
 
 def _check(size: int, limit: int) -> None:
