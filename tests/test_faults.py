@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import gc
 import gzip
 import tracemalloc
 
+import httpx
 import pytest
 
-from tests.harness.upstream import refusal
+from tests.harness.proxy import until
+from tests.harness.upstream import CUT, refusal
 from tests.harness.wires import CHAT, CHAT_JSON
 from tests.stress import MB, faults
 from unstall.compression import decompress, measure, zstd
@@ -72,6 +75,25 @@ async def test_the_run_notices_a_broken_proxy(monkeypatch, sabotage, problem):
     sabotage(monkeypatch.setattr)
     report = await faults.run(turns=40, concurrency=10, timeout=60, settle=1)
     assert any(problem in each for each in report.problems), report.problems
+
+
+@pytest.mark.parametrize("ending", [[], [CUT]], ids=["whole", "cut"])
+async def test_a_turn_is_freed_without_the_cycle_collector(upstream, proxy, ending):
+    upstream.script(reply := CHAT.reply(text="42"))
+    reply.pieces += ending
+    gc.collect()
+    gc.disable()
+    try:
+        before = _turn_objects()
+        with contextlib.suppress(httpx.RemoteProtocolError):
+            await proxy.ask(CHAT, headers={"Connection": "close"})
+        await until(lambda: _turn_objects() <= before)
+    finally:
+        gc.enable()
+
+
+def _turn_objects():
+    return sum(type(each) in (Downstream, Response) for each in gc.get_objects())
 
 
 @pytest.mark.parametrize("encoding", COMPRESS)

@@ -78,6 +78,7 @@ class Downstream:
         for task in (self._listener, self._beat):
             if task:
                 task.cancel()
+        self._listener = self._beat = None  # A cancelled task keeps its frame, which would close a cycle.
 
     async def _listen(self) -> None:
         # After a disconnect the server's `send` returns as if nothing had happened; only `receive` tells.

@@ -49,7 +49,8 @@ class Response:
         """The next piece of the body; empty at its end."""
         try:
             chunk = await self._next()
-        except _BROKEN:
+        except _BROKEN as error:
+            error.__traceback__ = None  # The stream keeps its error, and these frames would close a cycle.
             if self._content and self._content._buffer:
                 rest = b"".join(self._content._buffer)
                 self._content._buffer.clear()

@@ -33,7 +33,7 @@ def empty_members(turn):
 
 
 def endless_header(turn):
-    turn.headers["X-Endless"], turn.ending = "x" * ENDLESS, "hung_up_on"
+    turn.before, turn.ending = [b"POST / HTTP/1.1\r\nX: ", *[b"x" * MB] * (ENDLESS // MB)], "hung_up_on"
 
 
 def request_with(value, turn, field=b"extra", stalls=True):

@@ -72,11 +72,11 @@ class Client:
         head = f"POST {turn.wire.path} HTTP/1.1\r\n" + "".join(f"{n}: {v}\r\n" for n, v in headers.items()) + "\r\n"
         data = head.encode() + turn.body
         step = len(data) // 7 if turn.manner in ("slow", "impatient") else len(data)
-        for at in range(0, len(data), step):
-            await asyncio.sleep(0.005 if at else 0)
+        for number, piece in enumerate([*turn.before, *(data[at : at + step] for at in range(0, len(data), step))]):
+            await asyncio.sleep(0.005 if number else 0)
             if writer.is_closing():
                 return
-            writer.write(data[at : at + step])
+            writer.write(piece)
             await writer.drain()
 
     async def _read(self, reader, turn):

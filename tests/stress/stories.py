@@ -21,6 +21,7 @@ class Turn:
     replies: list = field(default_factory=list)  # One for each request that the upstream must get.
     ending: str = "relayed"  # The name of a check in `verdict`.
     manner: str = "plain"  # The client's.
+    before: list = field(default_factory=list)  # Bytes that the client sends ahead of its request.
     patience: float | None = None  # Seconds after which an impatient client leaves.
     leaves_stale: bool = False  # The upstream closes the connection after the reply, without having said so.
     seen: list = field(default_factory=list)  # The requests that the upstream got.
