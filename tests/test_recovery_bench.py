@@ -155,6 +155,7 @@ def qualities(task, reply):
         ("First I get {n}.\nSo the answer is 3.", "wrong"),
         ("From {n} that leaves **3**.", "wrong"),
         ("Sorry, I was cut off. {n}", "right nudge_mentioned"),
+        ("I called pay with {{}}\n{n}", "right nudge_mentioned"),
         ("<think>It is {n}", "empty"),
         (" \n", "empty"),
     ],
