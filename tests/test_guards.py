@@ -17,6 +17,7 @@ WRITTEN = [
     '<invoke name="send">',
     'Calling:\nsend(to="ann")',
     '[TOOL_CALLS]send{"to": "ann"}',
+    'I called send with {"to": "ann"}',
     "commentary to=functions.send json{}",
 ]
 

@@ -183,6 +183,13 @@ async def test_structured_output_may_finish_its_thought_before_thinking_goes_off
     assert wire.read(response).unstall["steps"] == ["nudge", "think_less"]
 
 
+@pytest.mark.parametrize("asked", [None, "low"])
+async def test_structured_output_is_never_guessed_from_nothing(upstream, proxy, asked):
+    upstream.respond = lambda _: CHAT.reply(cut=True)
+    await proxy.ask(CHAT, CHAT.request(schema={"type": "object"}, reasoning_effort=asked))
+    assert [CHAT.effort(retry) for retry in retries(upstream)] == ["low", "low"]
+
+
 async def test_a_length_short_of_the_cap_carries_only_the_last_half(wire, upstream, proxy):
     upstream.script(wire.reply("abcde12345", cut=True, usage=(9, 50)), wire.reply(text="42"))
     request = wire.request(**{wire.cap: 1000})

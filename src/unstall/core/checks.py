@@ -17,6 +17,7 @@ _WRITTEN_CALLS = tuple(
         r"""<tool_call>\s{0,9}(?:{\s{0,40}"name"\s{0,9}:\s{0,9}")?NAME""",
         r"""<(?:function|invoke)(?:=| name=")NAME""",
         r"(?:\[TOOL_CALLS\]|\bto=|tool.sep.>|tool_call_begin\|>)\s{0,9}NAME",
+        r"^I called NAME with ",  # How we show a model its rejected call.
         # Only as the bare last line: in a fence or amid prose, it is likelier an example, which must not be run.
         r"^[ \t\[]{0,9}NAME\(\s{0,40}(?:\w{1,64}\s?=[^=]|{).{0,4000}\)\]?\s{0,9}\Z",
     )

@@ -128,7 +128,10 @@ class Ladder:
             return AFTER_STOP
         if self._carried:
             return AFTER_CAP if self._request.schema is None else AFTER_CAP_WITH_FORMAT
-        return AFTER_CAP_EMPTY_HANDED if switches.thinking_low(self._request) else AFTER_CAP_EMPTY_HANDED[1:]
+        can_go_lower = bool(switches.thinking_low(self._request))
+        if self._request.schema is not None:  # Thinking off would give a guess, in a form that passes for an answer.
+            return ("think_low",) if can_go_lower else ("nudge",)
+        return AFTER_CAP_EMPTY_HANDED if can_go_lower else AFTER_CAP_EMPTY_HANDED[1:]
 
     def _patch(self) -> Json | None:
         request, patches = self._request, []
