@@ -39,10 +39,9 @@ class Downstream:
         piece: bytes = message.get("body", b"")
         return piece
 
-    async def upload(self, start: list[bytes]) -> AsyncIterator[bytes]:
+    async def upload(self, start: bytes) -> AsyncIterator[bytes]:
         """`start`, then the rest of the request's body. The HTTP client runs this in a task of its own."""
-        while start:
-            yield start.pop(0)
+        yield start
         try:
             while not self.body_ended:
                 yield await self.read()

@@ -70,16 +70,16 @@ class Exchange:
         if api and forwarding.lowered(self._settings.highest_mode, self._given.get(b"x-unstall")) != "off":
             rest = await self._watch(api, url)
         else:
-            rest = await self._relay(url, [await client.read()])
+            rest = await self._relay(url, await client.read())
         if rest:
             self._share.release()  # The request and all that was read went with the calls above.
             while chunk := await rest.read():
                 await client.write(chunk)
             await client.write(b"", last=True)
 
-    async def _relay(self, url: str, start: list[bytes]) -> Response:
+    async def _relay(self, url: str, start: bytes) -> Response:
         client = self._client
-        body = b"".join(start) if client.body_ended else client.upload(start)
+        body = start if client.body_ended else client.upload(start)
         response = await self._line.send(self._scope["method"], url, self._headers, body)
         if self._outcome:
             self._outcome.status = response.status
@@ -91,18 +91,18 @@ class Exchange:
         """Return the reply whose rest is to be passed on unread, if there is one."""
         settings = self._settings
         outcome = self._outcome = Outcome(api.name, mode=settings.mode)
-        pieces, content = await read_request(self._client, self._given, settings.max_request_bytes, self._share)
+        body, content = await read_request(self._client, self._given, settings.max_request_bytes, self._share)
         if content is None or (head := read_head(content)) is None:
             outcome.settle("left_alone", "unreadable_request" if self._share.hold() else "holding_limit")
-            return await self._relay(url, pieces)
+            return await self._relay(url, body)
         outcome.model = (head.model or "")[:_MODEL_CHARS]
         policy = settings.policy(outcome.model)
         mode = outcome.mode = forwarding.lowered(policy.mode, self._given.get(b"x-unstall"))
         if mode == "off":
             self._outcome = None
-            return await self._relay(url, pieces)
+            return await self._relay(url, body)
         driver = Driver(Turn(api, content, head, policy, outcome), self._client, self._line, self._share, settings)
-        return await driver.run(url, forwarding.watched_headers(self._headers, mode), pieces[0])
+        return await driver.run(url, forwarding.watched_headers(self._headers, mode), body)
 
     async def _fail(self, failure: Failure) -> None:
         self._client.watchdog.stop()

@@ -1,6 +1,7 @@
 """Reading the body of a watched request, within the limits on memory."""
 
 import asyncio
+import io
 from dataclasses import dataclass
 
 from unstall.compression import decompress, measure
@@ -39,32 +40,31 @@ class Share:
 
 async def read_request(
     client: Downstream, headers: dict[bytes, bytes], limit: int, share: Share
-) -> tuple[list[bytes], bytes | None]:
+) -> tuple[bytes, bytes | None]:
     """The body as it came, and its content. The content is None when it cannot be decoded or there is no room for it.
 
-    The body is one piece, or only the first pieces of a body that has not ended.
+    In the latter case, the body may not have ended, and this is only its start.
     """
     _check(int(headers.get(b"content-length", 0)), limit)
-    pieces = []
+    buffer = io.BytesIO()  # Unlike a list that is joined, it never holds the body twice.
     while not client.body_ended:
-        pieces.append(await client.read())
-        share.request += len(pieces[-1])
+        share.request += buffer.write(await client.read())
         _check(share.request, limit)
         if not share.hold():
-            return pieces, None
-    body = b"".join(pieces)
+            return buffer.getvalue(), None
+    body = buffer.getvalue()
     encoding = headers.get(b"content-encoding", b"identity").decode("latin-1").lower()
     if encoding == "identity":
-        return [body], body
+        return body, body
     # Measured first, so that no large content takes memory before the limit and the budget have allowed it.
     if (measured := await asyncio.to_thread(measure, body, encoding, limit)) is None:
-        return [body], None
+        return body, None
     size, content = measured
     _check(size, limit)
     share.request += size
     if not share.hold():
-        return [body], None
-    return [body], content or await asyncio.to_thread(decompress, body, encoding)
+        return body, None
+    return body, content or await asyncio.to_thread(decompress, body, encoding)
 
 
 def _check(size: int, limit: int) -> None:

@@ -1,5 +1,6 @@
 """The upstream's side: one pool of connections, and failures in words that are safe to show."""
 
+import asyncio
 import contextlib
 import errno
 import functools
@@ -13,16 +14,18 @@ from urllib.parse import urlsplit
 
 import aiohttp
 import httpx
+from aiohttp.client_proto import ResponseHandler
 from httpx_aiohttp import AiohttpTransport
 from httpx_aiohttp.transport import AiohttpResponseStream
 
 from unstall.failure import Failure, UsageError
-from unstall.forwarding import Headers, reply_headers
+from unstall.forwarding import Headers, replaced, reply_headers
 from unstall.settings import Settings
 
 # aiohttp does not resend a POST on a connection that has gone stale, and many servers close theirs after 5 s.
 _IDLE_SECONDS = 4
 _HEADER_BYTES = 64 * 1024
+_SLICE_BYTES = 512 * 1024
 _known_url = functools.lru_cache(maxsize=64)(httpx.URL)  # Parsing one takes a tenth of a small request's time.
 _BROKEN = (httpx.TransportError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError)
 
@@ -86,14 +89,14 @@ class Upstream:
 
     async def send(self, method: str, url: str, headers: Headers, body: bytes | AsyncIterator[bytes]) -> Response:
         try:
-            target = (
-                httpx.URL(url) if "?" in url else _known_url(url)
-            )  # A query can hold a key, which is not to be kept.
+            # A query can hold a key, which is not to be kept.
+            target = httpx.URL(url) if "?" in url else _known_url(url)
         except httpx.InvalidURL:
             raise Failure(400, "invalid_path", "the path or the query is not valid in a URL") from None
-        if isinstance(
-            body, bytes
-        ):  # As a stream, httpx leaves `Host` and the length to aiohttp, which sets them anyway.
+        if isinstance(body, bytes) and len(body) > _SLICE_BYTES:
+            headers, body = replaced(headers, {b"content-length": b"%d" % len(body)}), _slices(body)
+        if isinstance(body, bytes):
+            # As a stream, httpx leaves `Host` and the length to aiohttp, which sets them anyway.
             request = httpx.Request(method, target, stream=httpx.ByteStream(body), extensions=self._extensions)
             request.read()
         else:
@@ -108,8 +111,11 @@ class Upstream:
         await self._transport.aclose()
 
     def _session(self) -> aiohttp.ClientSession:
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=self._tls)
+        protocol: type[ResponseHandler] = _Protocol
+        connector._factory = functools.partial(protocol, loop=asyncio.get_running_loop())
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=self._tls),
+            connector=connector,
             cookie_jar=aiohttp.DummyCookieJar(),
             max_line_size=_HEADER_BYTES,
             max_field_size=_HEADER_BYTES,
@@ -171,6 +177,20 @@ class Line:
         response, self.response = self.response, None
         if response:
             await response.close()
+
+
+async def _slices(body: bytes) -> AsyncIterator[bytes]:
+    """aiohttp would copy a large body whole, to join it to the headers."""
+    for start in range(0, len(body), _SLICE_BYTES):
+        yield body[start : start + _SLICE_BYTES]
+
+
+class _Protocol(ResponseHandler):
+    """aiohttp resumes a connection after every read, paused or not, and runs its parser once more to do so."""
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        if self._reading_paused:
+            super().resume_reading(resume_parser)
 
 
 class _RepeatedHeaders(httpx.Headers):

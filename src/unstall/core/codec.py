@@ -23,7 +23,8 @@ _encode = msgspec.json.Encoder().encode
 
 
 def loads(data: bytes | str) -> Any:
-    if len(data) > MAX_VALUES and _values(data) > MAX_VALUES:
+    # A container takes at least three bytes, so less than that needs no counting.
+    if len(data) > 3 * MAX_VALUES and _values(data) > MAX_VALUES:
         raise ValueError("too many values")
     try:
         return _decode(data)

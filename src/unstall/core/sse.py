@@ -42,8 +42,11 @@ class Splitter:
 
 def payload(event: bytes) -> Json | None:
     """The object that an event carries, `DONE`, or None for an event without data, such as a comment."""
-    lines = event.removeprefix(b"\xef\xbb\xbf").splitlines()
-    data = b"\n".join([line[5:] for line in lines if line[:5] == b"data:"]).strip()
+    lines = []
+    for line in event.removeprefix(b"\xef\xbb\xbf").splitlines():
+        if line[:5] == b"data:":
+            lines.append(line[5:])
+    data = b"\n".join(lines).strip()
     if not data:
         return None
     if data == b"[DONE]":

@@ -57,8 +57,8 @@ class ChatReading(Reading):
         for choice in data.get("choices") or ():
             if choice.get("index"):
                 self.trouble = "several_choices"
-            if delta := choice.get(field):
-                kind = max(kind, self._delta(delta))
+            if (delta := choice.get(field)) and (shown := self._delta(delta)) > kind:
+                kind = shown
             if choice.get("error"):
                 self.trouble = "error"
             elif choice.get("finish_reason"):
@@ -70,7 +70,9 @@ class ChatReading(Reading):
         for field, value in delta.items():
             if not value:
                 continue
-            if field in REASONING_FIELDS:
+            if field == self._source and field in REASONING_TEXT and isinstance(value, str):
+                kind = self._think(value)  # Nearly every delta; `_reason` would come to the same.
+            elif field in REASONING_FIELDS:
                 kind = self._reason(field, value)
             elif field == "content":
                 kind = max(kind, self._parts(value, delta))
