@@ -110,13 +110,14 @@ async def test_which_clients_refuse_the_bridges_reasoning_without_us(kind, form,
 
 
 @cases(kinds=[OpenaiPython])
-async def test_a_spent_cap_is_retried_with_less_thinking(form, script, connect):
+async def test_a_spent_cap_is_retried_with_the_effort_that_suits_the_turn(form, script, connect):
     model = script(Move(cut=True), answer(form, "It is 42."))
 
     assert await (await connect()).converse("What is 6 x 7?") == [Shown("It is 42.")]
 
     efforts = [body.get("reasoning_effort") or body.get("reasoning", {}).get("effort") for body in model.asked]
-    assert efforts == [None, "low" if form.stored else "none"]
+    # Structured output gets to finish its thought first.
+    assert efforts == [None, "low" if form.stored else None if form.structured else "none"]
 
 
 @cases(["direct"], when=lambda form: not form.structured)
