@@ -16,7 +16,9 @@ from unstall.telemetry import Telemetry
 
 
 async def test_a_recovered_turn_is_one_line_with_its_cost(upstream, proxy):
-    upstream.script(CHAT.reply("Hm.", cut=True, usage=(10, 99)), CHAT.reply(text="42", usage=(110, 2)))
+    retry = CHAT.reply(text="42", usage=(110, 2))
+    retry.before.append(0.02)  # The log rounds to milliseconds.
+    upstream.script(CHAT.reply("Hm.", cut=True, usage=(10, 99)), retry)
     await proxy.ask(CHAT, headers={"X-Request-Id": "req_1", "traceparent": f"00-{'a' * 32}-{'b' * 16}-01"})
     line = await proxy.turn()
     expected = {

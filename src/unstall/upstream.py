@@ -105,6 +105,10 @@ class Upstream:
         try:
             return Response(await self._transport.handle_async_request(request))
         except _BROKEN as error:
+            # aiohttp keeps the error on the connection, and through its traceback the request's body.
+            for each in (error, error.__cause__):
+                if each:
+                    each.__traceback__ = None
             raise self._explain(error) from None
 
     async def close(self) -> None:
