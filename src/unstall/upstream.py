@@ -26,7 +26,7 @@ from unstall.settings import Settings
 _IDLE_SECONDS = 4
 _HEADER_BYTES = 64 * 1024
 _SLICE_BYTES = 512 * 1024
-_known_url = functools.lru_cache(maxsize=64)(httpx.URL)  # Parsing one takes a tenth of a small request's time.
+_known_url = functools.lru_cache(maxsize=64)(httpx.URL)  # Parsing one is a good part of a small request's cost.
 _BROKEN = (httpx.TransportError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError)
 
 
@@ -158,8 +158,6 @@ class Upstream:
             why = "its name does not resolve" if unknown else os.strerror(cause.errno or errno.ECONNREFUSED).lower()
         elif isinstance(cause, aiohttp.ClientResponseError | aiohttp.http.HttpProcessingError):
             return Failure(502, "upstream_invalid", f"{where} did not answer in valid HTTP")
-        elif isinstance(error, httpx.ConnectError) and cause is error:
-            why = "connection failed"
         else:
             return Failure(502, "upstream_cut", f"{where} closed the connection without a reply")
         return Failure(502, "upstream_unreachable", f"cannot reach {where}: {why}")

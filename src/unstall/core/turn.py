@@ -62,9 +62,7 @@ class Attempt(ABC):
         self.committed = False  # The client is getting this attempt, whatever comes of it.
         self.over = False  # The rest of the reply is of no use.
         self.broken = False  # The client must see a broken connection after the last bytes.
-        self.error: Json | None = (
-            None  # To be sent with status 400 instead of the last bytes, if that is still possible.
-        )
+        self.error: Json | None = None  # Sent with status 400 instead of the last bytes, if that is still possible.
         self._blank = True  # Nothing but white space has come.
         self._splitter = sse.Splitter()
         self._held: list[bytes] = []
