@@ -19,7 +19,7 @@ from unstall.core.codec import MAX_VALUES
 from unstall.core.watch import FirstAttempt
 from unstall.downstream import Downstream
 from unstall.failure import Failure
-from unstall.upstream import Response
+from unstall.response import Response
 
 COMPRESS = {"gzip": gzip.compress, "zstd": zstd.compress}
 
@@ -47,14 +47,14 @@ def share_reasoning(patch):
 
 
 def hide_a_break(patch):
-    read = Response.read
+    read = Response._read
 
     async def read_or_end(self):
         with contextlib.suppress(Failure):
             return await read(self)
         return b""
 
-    patch(Response, "read", read_or_end)
+    patch(Response, "_read", read_or_end)
 
 
 def leak_a_task(patch):

@@ -11,6 +11,8 @@ from unstall.forwarding import Headers
 from unstall.settings import Settings
 from unstall.watchdog import Watchdog
 
+_SENT = object()
+
 
 class Downstream:
     def __init__(self, receive: Receive, send: Send, settings: Settings) -> None:
@@ -22,6 +24,7 @@ class Downstream:
         # Asked at the first write for the status and the headers, with the body's length if that write is the last.
         self.head: Callable[[int | None], tuple[int, Headers]] | None = None
         self.keep_alive: Callable[[], bytes] | None = None
+        self._unsent = b""
         self._listener: asyncio.Task[None] | None = None
         self._beat: asyncio.Task[None] | None = None
 
@@ -49,7 +52,27 @@ class Downstream:
             self.watchdog.interrupt(gone)
             raise
 
+    def offer(self, data: bytes) -> bool:
+        """Write at once. If that would mean waiting, return False: the data goes with the next `flush` or `write`."""
+        watchdog = self.watchdog
+        watchdog.progress_at = now = watchdog.now()
+        if not data:
+            return True
+        if self.started and not self._beat:
+            sending = self._send({"type": "http.response.body", "body": data, "more_body": True}).__await__()
+            if next(sending, _SENT) is _SENT:
+                watchdog.wrote_at = now
+                return True
+            sending.close()  # The server waits only before it writes, for its buffer to drain, so nothing has left.
+        self._unsent = data
+        return False
+
+    async def flush(self) -> None:
+        if self._unsent:
+            await self.write(b"")
+
     async def write(self, data: bytes, *, last: bool = False) -> None:
+        data, self._unsent = self._unsent + data, b""
         if self._beat and self._beat is not asyncio.current_task():
             await asyncio.shield(self._beat)
         watchdog = self.watchdog
@@ -66,7 +89,7 @@ class Downstream:
         watchdog.progress_at = watchdog.wrote_at = watchdog.now()
 
     async def refuse(self, status: int, body: Json, headers: Headers) -> None:
-        kind = (b"content-type", b"application/json")
+        kind, self._unsent = (b"content-type", b"application/json"), b""
         self.head = lambda length: (status, [kind, (b"content-length", b"%d" % (length or 0)), *headers])
         await self.write(dumps(body), last=True)
 

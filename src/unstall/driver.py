@@ -12,8 +12,9 @@ from unstall.downstream import Downstream
 from unstall.failure import Failure
 from unstall.forwarding import Headers
 from unstall.incoming import Share
+from unstall.response import Response
 from unstall.settings import Settings
-from unstall.upstream import Line, Response
+from unstall.upstream import Line
 
 # The SDKs give up on a reply that is not streamed after 600 s, and then send the request again.
 UNSTREAMED_SECONDS = 570
@@ -75,29 +76,33 @@ class Driver:
 
     async def _read(self, attempt: Attempt, response: Response) -> bytes | None:
         """Feed the attempt to the end of its reply, and return None; or until it is settled, and return its bytes."""
-        watchdog, write, reading = self._watchdog, self._client.write, attempt.reading
-        unweighed = 0
+        watchdog, client, reading, is_retry = self._watchdog, self._client, attempt.reading, attempt.is_retry
+        unweighed, full = 0, False
+
+        def take(chunk: bytes) -> bool:
+            """Whether reading can simply go on."""
+            nonlocal unweighed, full
+            out = attempt.feed(chunk)
+            if is_retry and attempt.committed:
+                self._stop_recovery_clock()
+            ending = reading.done or attempt.over
+            if out and ending:
+                watchdog.clear_deadline()  # Whatever is written is written whole.
+            unweighed += len(chunk)
+            if unweighed >= _WEIGH_EVERY:
+                unweighed = 0
+                full = not (attempt.over or self._has_room(attempt))  # One that is over has had its ending.
+            return client.offer(out) and not (ending or full or (attempt.committed and not is_retry))
+
         with suppress(_Lingering), watchdog:
             while not attempt.over:
-                if attempt.committed and not attempt.is_retry:
+                if attempt.committed and not is_retry:
                     return b""
-                chunk = await response.read()
-                if not chunk:
+                if not await response.pump(take):
                     break
-                out = attempt.feed(chunk)
-                if attempt.is_retry and attempt.committed:
-                    self._stop_recovery_clock()
-                if out:
-                    if reading.done or attempt.over:
-                        watchdog.clear_deadline()  # Whatever is written is written whole.
-                    await write(out)
-                else:
-                    watchdog.progress_at = watchdog.now()
-                unweighed += len(chunk)
-                if unweighed >= _WEIGH_EVERY:
-                    unweighed = 0
-                    if not (attempt.over or self._has_room(attempt)):  # One that is over has had its ending.
-                        return attempt.overflow()
+                await client.flush()
+                if full:
+                    return attempt.overflow()
                 if reading.done:
                     watchdog.hasten_deadline(watchdog.now() + LINGER_SECONDS, _Lingering())
         return None

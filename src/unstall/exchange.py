@@ -14,9 +14,10 @@ from unstall.driver import Driver
 from unstall.failure import ClientGone, Failure
 from unstall.forwarding import Routes
 from unstall.incoming import Budget, Share, read_request
+from unstall.response import Response
 from unstall.settings import Settings
 from unstall.telemetry import Telemetry
-from unstall.upstream import Line, Response, Upstream
+from unstall.upstream import Line, Upstream
 
 _MODEL_CHARS = 200
 
@@ -73,8 +74,8 @@ class Exchange:
             rest = await self._relay(url, await client.read())
         if rest:
             self._share.release()  # The request and all that was read went with the calls above.
-            while chunk := await rest.read():
-                await client.write(chunk)
+            while await rest.pump(client.offer):
+                await client.flush()
             await client.write(b"", last=True)
 
     async def _relay(self, url: str, start: bytes) -> Response:

@@ -1,6 +1,5 @@
 """The upstream's side: one pool of connections, and failures in words that are safe to show."""
 
-import asyncio
 import contextlib
 import errno
 import functools
@@ -8,18 +7,17 @@ import os
 import socket
 import ssl
 import urllib.request
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
 import httpx
-from aiohttp.client_proto import ResponseHandler
 from httpx_aiohttp import AiohttpTransport
-from httpx_aiohttp.transport import AiohttpResponseStream
 
 from unstall.failure import Failure, UsageError
-from unstall.forwarding import Headers, replaced, reply_headers
+from unstall.forwarding import Headers, replaced
+from unstall.response import BROKEN, Response, tappable
 from unstall.settings import Settings
 
 # aiohttp does not resend a POST on a connection that has gone stale, and many servers close theirs after 5 s.
@@ -27,47 +25,6 @@ _IDLE_SECONDS = 4
 _HEADER_BYTES = 64 * 1024
 _SLICE_BYTES = 512 * 1024
 _known_url = functools.lru_cache(maxsize=64)(httpx.URL)  # Parsing one is a good part of a small request's cost.
-_BROKEN = (httpx.TransportError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError)
-
-
-class Response:
-    """A reply whose headers have come."""
-
-    def __init__(self, response: httpx.Response) -> None:
-        self.status = response.status_code
-        self.headers = reply_headers(response.headers.raw)
-        self.ended = False
-        self.close = response.stream.aclose  # type: ignore[union-attr]  # Not the response's: it keeps the request.
-        self._next: Callable[[], Awaitable[bytes]]
-        self._content: Any = None
-        if isinstance(response.stream, AiohttpResponseStream):
-            # The transport's own iterator cuts reads into 16 KB, and drops what had come before a connection broke.
-            self._content = response.stream._aiohttp_response.content
-            self._next = self._content.readany
-        else:
-            chunks = response.aiter_bytes()
-            self._next = lambda: anext(chunks, b"")
-
-    async def read(self) -> bytes:
-        """The next piece of the body; empty at its end."""
-        try:
-            chunk = await self._next()
-        except _BROKEN as error:
-            error.__traceback__ = None  # The stream keeps its error, and these frames would close a cycle.
-            if self._content and self._content._buffer:
-                rest = b"".join(self._content._buffer)
-                self._content._buffer.clear()
-                return rest
-            raise Failure(502, "upstream_cut", "the upstream broke off its reply") from None
-        self.ended = not chunk
-        return chunk
-
-    async def read_all(self, limit: int) -> bytes:
-        """The body, or about `limit` bytes of it."""
-        body = bytearray()
-        while len(body) < limit and (chunk := await self.read()):
-            body += chunk
-        return bytes(body)
 
 
 class Upstream:
@@ -104,7 +61,7 @@ class Upstream:
         request.headers = _RepeatedHeaders(headers)
         try:
             return Response(await self._transport.handle_async_request(request))
-        except _BROKEN as error:
+        except BROKEN as error:
             # aiohttp keeps the error on the connection, and through its traceback the request's body.
             for each in (error, error.__cause__):
                 if each:
@@ -115,11 +72,8 @@ class Upstream:
         await self._transport.aclose()
 
     def _session(self) -> aiohttp.ClientSession:
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=self._tls)
-        protocol: type[ResponseHandler] = _Protocol
-        connector._factory = functools.partial(protocol, loop=asyncio.get_running_loop())
         return aiohttp.ClientSession(
-            connector=connector,
+            connector=tappable(aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=self._tls)),
             cookie_jar=aiohttp.DummyCookieJar(),
             max_line_size=_HEADER_BYTES,
             max_field_size=_HEADER_BYTES,
@@ -185,14 +139,6 @@ async def _slices(body: bytes) -> AsyncIterator[bytes]:
     """aiohttp would copy a large body whole, to join it to the headers."""
     for start in range(0, len(body), _SLICE_BYTES):
         yield body[start : start + _SLICE_BYTES]
-
-
-class _Protocol(ResponseHandler):
-    """aiohttp resumes a connection after every read, paused or not, and runs its parser once more to do so."""
-
-    def resume_reading(self, resume_parser: bool = True) -> None:
-        if self._reading_paused:
-            super().resume_reading(resume_parser)
 
 
 class _RepeatedHeaders(httpx.Headers):

@@ -13,8 +13,9 @@ from unstall.driver import Driver
 from unstall.failure import Failure
 from unstall.forwarding import watched_api
 from unstall.incoming import Budget, Share
+from unstall.response import Response
 from unstall.settings import Settings
-from unstall.upstream import Line, Response
+from unstall.upstream import Line
 
 _STORED = b'{"output": [{"type": "function_call", "name": "run", "arguments": "{}"}]}'
 
@@ -35,8 +36,8 @@ class DryRun:
         self._client = client = Downstream(None, self._to_client, settings)
         try:
             if rest := await Driver(turn, client, Line(self), self.share, settings).run("/", [], turn.body):
-                while chunk := await rest.read():
-                    await client.write(chunk)
+                while await rest.pump(client.offer):
+                    await client.flush()
                 await client.write(b"", last=True)
         except Failure:
             self.outcome.settle("error")  # An exchange would also make a 502 or a broken connection of it.
@@ -66,16 +67,10 @@ class DryRun:
             self.got.whole = not message["more_body"]
 
 
-class _Response:
+class _Response(Response):
     def __init__(self, status, kind, pieces):
         self.status, self.headers, self.ended = status, [(b"content-type", kind.encode())], False
-        self._pieces, self.close = pieces, pieces.aclose
-        self.read_all = partial(Response.read_all, self)
-
-    async def read(self):
-        chunk = await anext(self._pieces, b"")
-        self.ended = not chunk
-        return chunk
+        self._content, self._next, self.close = None, partial(anext, pieces, b""), pieces.aclose
 
 
 @cache

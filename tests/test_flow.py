@@ -1,0 +1,77 @@
+"""A body's way from socket to socket: taken as it comes, queued while the client is slow, and never out of order."""
+
+import asyncio
+import random
+
+import httpx
+import pytest
+
+from tests.harness.proxy import until
+from tests.harness.upstream import CUT, SSE, Reply
+from tests.harness.wires import CHAT, DONE, chunk, event, stream
+from unstall.settings import Settings
+from unstall.upstream import Upstream
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "content"])
+async def test_a_client_that_pauses_and_reads_on_gets_every_byte_in_order(upstream, proxy, field):
+    rng = random.Random(1)
+    deltas = [chunk(**{field: rng.randbytes(30_000).hex()}) for _ in range(250)]
+    reply = stream(*(part for delta in deltas for part in (delta, 0.001)), chunk("stop", content="42"), DONE)
+    upstream.script(reply)
+    async with proxy.open(CHAT) as response:
+        await until(lambda: any(each.flow.write_paused for each in proxy.server.server_state.connections))
+        await asyncio.sleep(0.05)
+        assert await response.aread() == reply.body
+
+
+async def test_streams_that_follow_each_other_on_a_connection_stay_apart(upstream, proxy):
+    def reply(name):
+        return stream(*(part for n in range(5) for part in (chunk(content=f"{name} {n}"), 0.001)), chunk("stop"), DONE)
+
+    async def client(number):
+        for name in (f"{number}/{turn}" for turn in range(10)):
+            assert (await proxy.ask(CHAT, CHAT.request(name))).content == reply(name).body
+
+    upstream.respond = lambda request: reply(request.json["messages"][0]["content"])
+    await asyncio.gather(*map(client, range(8)))
+    assert len({request.dropped for request in upstream.requests}) < 40
+
+
+@pytest.mark.parametrize(("head", "whole"), [(b"", True), (b"Content-Length: 99\r\n", False)])
+async def test_a_body_may_end_with_its_connection_only_if_it_has_no_length(upstream, proxy, head, whole):
+    upstream.script(Reply([], before=[b"HTTP/1.1 200 OK\r\n%b\r\n" % head, b"one", 0.02, b"two", 0.02, CUT]))
+    seen, ended = b"", True
+    try:
+        async with proxy.http.stream("GET", "/v1/files/f/content") as response:
+            async for piece in response.aiter_raw():
+                seen += piece
+    except httpx.RemoteProtocolError:
+        ended = False
+    assert (seen, ended) == (b"onetwo", whole)
+
+
+async def test_broken_framing_in_mid_stream_breaks_the_reply(upstream, proxy):
+    head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+    thought = event(chunk(reasoning_content="Hm."))
+    upstream.script(Reply([], before=[head, b"%x\r\n%b\r\n" % (len(thought), thought), 0.02, b"zz\r\n", 30]))
+    with pytest.raises(httpx.RemoteProtocolError):
+        await proxy.ask(CHAT)
+    assert (await proxy.turn())["reason"] == "upstream_cut"
+
+
+async def test_an_error_in_taking_a_piece_reaches_the_task_and_loses_nothing(upstream):
+    upstream.script(Reply([b"one", 0.05, b"two", 0.05, b"three"], SSE))
+    client = Upstream(Settings(upstream=upstream.origin))
+    response = await client.send("GET", upstream.origin, [], b"")
+    taken = bytearray()
+
+    def take(piece):
+        taken.extend(piece)
+        return b"two" not in taken or {}["bug"]
+
+    with pytest.raises(KeyError):
+        await response.pump(take)
+    assert taken + await response.read_all(99) == b"onetwothree"
+    await response.close()
+    await client.close()
