@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness.upstream import json_reply, refusal
+from tests.harness.upstream import CUT, json_reply, refusal
 from tests.harness.wires import CHAT, CHAT_JSON, DONE, RESPONSES, RESPONSES_JSON, chunk, events, stream
 from unstall.core.nudge import CORRECTIONS, NUDGE
 
@@ -142,8 +142,9 @@ CONTINUED = RESPONSES.request(
         (refusal("Not found", 404), []),
     ],
 )
-async def test_the_last_round_of_a_stored_turn_is_fetched_before_a_call_may_pass(upstream, serve, stored, calls):
-    upstream.script(RESPONSES.reply("Hm."), RESPONSES.reply(calls=[SEND]), stored)
+@pytest.mark.parametrize("tail", [[], [CUT]])
+async def test_the_last_round_of_a_stored_turn_is_fetched_before_a_call_may_pass(upstream, serve, stored, calls, tail):
+    upstream.script(RESPONSES.reply("Hm."), stream(*RESPONSES.reply(calls=[SEND]).pieces, *tail), stored)
     response = await (await serve(max_retries=1)).ask(RESPONSES, CONTINUED, headers={"Authorization": "k"})
     assert RESPONSES.read(response).calls == calls
     fetch = upstream.requests[2]

@@ -132,6 +132,7 @@ ENDINGS = {
     "reset": lambda wire: [Reply([], before=[RESET])],
     "retry cut": lambda wire: [wire.reply("Hm."), Reply([b" ", CUT], wire.reply().kind)],
     "retry late": lambda wire: [wire.reply("Hm."), Reply([], before=[HANG])],
+    "retry unsent": lambda wire: [wire.reply("Hm.")],
     "client left": lambda wire: [Reply([], before=[HANG])],
 }
 
@@ -139,7 +140,7 @@ ENDINGS = {
 @pytest.mark.parametrize("ending", ENDINGS)
 async def test_a_request_is_freed_with_its_turn_and_does_not_wait_for_the_collector(wire, upstream, serve, ending):
     upstream.script(*(replies := ENDINGS[ending](wire)))
-    proxy = await serve(recovery_timeout=0.5 if ending == "retry late" else 30)
+    proxy = await serve(recovery_timeout={"retry late": 0.5, "retry unsent": 1e-20}.get(ending, 30))
     body = json.dumps(wire.request("x" * 1_000_000)).encode()
     _, writer = await asyncio.open_connection("127.0.0.1", proxy.port)
     gc.disable()

@@ -23,8 +23,8 @@ LINGER_SECONDS = 1
 _WEIGH_EVERY = 4096  # Bytes read. Checking the holding limits for each token would cost as much as reading it.
 
 
-class _Lingering(Exception):
-    pass
+class _WaitedEnough(Exception):
+    """Ends a wait for something that we can do without."""
 
 
 class Driver:
@@ -65,8 +65,6 @@ class Driver:
                     self._turn.previous = await self._fetch_previous(name, url, headers)
                 return attempt.close()
         except Failure as failure:
-            if attempt.is_retry and attempt.reading.done and failure.code == "upstream_cut":
-                return attempt.close()  # All that matters had come.
             # Until something of attempt 1 has reached the client, our own error can still name the cause.
             if not (attempt.is_retry or client.started or (attempt.reply.streamed and failure.code == "upstream_cut")):
                 raise
@@ -94,17 +92,22 @@ class Driver:
                 full = not (attempt.over or self._has_room(attempt))  # One that is over has had its ending.
             return client.offer(out) and not (ending or full or (attempt.committed and not is_retry))
 
-        with suppress(_Lingering), watchdog:
+        with suppress(_WaitedEnough), watchdog:
             while not attempt.over:
                 if attempt.committed and not is_retry:
                     return b""
-                if not await response.pump(take):
-                    break
+                try:
+                    if not await response.pump(take):
+                        break
+                except Failure:
+                    if is_retry and reading.done:  # All that matters had come.
+                        break
+                    raise
                 await client.flush()
                 if full:
                     return attempt.overflow()
                 if reading.done:
-                    watchdog.hasten_deadline(watchdog.now() + LINGER_SECONDS, _Lingering())
+                    watchdog.hasten_deadline(watchdog.now() + LINGER_SECONDS, _WaitedEnough())
         return None
 
     def _has_room(self, attempt: Attempt) -> bool:
@@ -132,11 +135,11 @@ class Driver:
         deadline = self._stalled_at + self._turn.policy.recovery_timeout
         if not outcome.streamed:
             deadline = min(deadline, self._client.began + UNSTREAMED_SECONDS)
-        late = Failure(504, "recovery_timeout", "no retry committed in time")
+        late = partial(Failure, 504, "recovery_timeout", "no retry committed in time")
         if deadline <= now or not self._has_room(retry):
             outcome.steps.pop()
-            raise late if deadline <= now else Failure(503, "holding_limit", "there is no room for a retry")
-        self._watchdog.hasten_deadline(deadline, late)
+            raise late() if deadline <= now else Failure(503, "holding_limit", "there is no room for a retry")
+        self._watchdog.hasten_deadline(deadline, late())
 
     def _stop_recovery_clock(self) -> None:
         if self._stalled_at is not None and self._turn.outcome.recovery_seconds is None:
@@ -146,10 +149,10 @@ class Driver:
     async def _fetch_previous(self, name: str, url: str, headers: Headers) -> Json | None:
         """The stored response that the turn continues, or None if the upstream does not give it."""
         watchdog, line = self._watchdog, Line(self._line.upstream)
-        watchdog.hasten_deadline(watchdog.now() + self._settings.connect_timeout, _Lingering())
+        watchdog.hasten_deadline(watchdog.now() + self._settings.connect_timeout, _WaitedEnough())
         path, mark, query = url.partition("?")
         try:
-            with suppress(_Lingering, Failure, *MALFORMED), watchdog:
+            with suppress(_WaitedEnough, Failure, *MALFORMED), watchdog:
                 name = quote(name, safe="")
                 forwarding.check_path(f"/{name}")
                 url = f"{path.rstrip('/')}/{name}{mark}{query}"

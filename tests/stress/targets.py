@@ -10,8 +10,8 @@ from unstall.core import sse
 from unstall.core.api import APIS
 from unstall.core.carry import Carry
 from unstall.core.codec import MALFORMED, dig, loads
-from unstall.core.ladder import MAX_STEP_DOWNS
 from unstall.core.nudge import NUDGE, NUDGE_AS_INSTRUCTION
+from unstall.core.recovery import MAX_STEP_DOWNS
 from unstall.core.splice import EXHAUSTED_ERROR
 from unstall.core.think import InlineThought
 

@@ -22,7 +22,6 @@ AFTER_CAP_WITH_FORMAT: tuple[Rung, ...] = ("nudge", "think_less")
 # With nothing to carry, thinking off would be a guess, and a bare nudge only thinks again.
 AFTER_CAP_EMPTY_HANDED: tuple[Rung, ...] = ("think_low", "think_less")
 
-MAX_STEP_DOWNS = 4
 _REJECTED_CHARS = 4000
 _FINAL_ERROR = re.compile(
     r"filter|policy|safety|moderation|guardrail|inspection|invalid_prompt|budget|quota|billing", re.IGNORECASE
@@ -42,7 +41,6 @@ class Ladder:
         self._rejected: tuple[str, str] | None = None  # The last retry's output, and what was wrong with it.
         self._refused: list[Json] = []  # Patches that the upstream would not take.
         self._can_prefill = isinstance(request, ChatRequest)
-        self._step_downs = 0
 
     @property
     def step(self) -> Step:
@@ -85,12 +83,7 @@ class Ladder:
         """The upstream refused the retry as a bad request: ask for less. False when that is pointless."""
         error = error["error"] if isinstance(error.get("error"), dict) else error
         said, request = str(error), self._request
-        if _is_final(error):
-            return False
-        self._step_downs += 1
-        if self._step_downs > MAX_STEP_DOWNS:
-            return False
-        if not self.nudges:
+        if _is_final(error) or not self.nudges:
             return False
         if "reasoning_content" in said and isinstance(request, ChatRequest) and not request.wants_reasoning_content:
             request.wants_reasoning_content = True

@@ -9,6 +9,8 @@ from unstall.core.splice import EXHAUSTED_ERROR
 from unstall.core.turn import Attempt, Reply
 from unstall.core.usage import shown_usage
 
+MAX_STEP_DOWNS = 4
+
 
 class Recovery:
     """What the retries of a turn share. Each method returns the bytes for the client, and may set `attempt.next`."""
@@ -151,7 +153,7 @@ class Retry(Attempt):
             error = dict(loads(text))
         except MALFORMED:
             error = {"message": text.decode(errors="replace")}
-        if not recovery.ladder.step_down(error):
+        if outcome.step_downs >= MAX_STEP_DOWNS or not recovery.ladder.step_down(error):
             return self.fail(f"status_{status}")
         outcome.step_downs += 1
         return recovery.retry(self)
