@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unstall.core.carry import Carry
+from unstall.core.carry import Carry, without_last_fragment
 
 WORK = " ".join(f"Step {n} gives {n * n}." for n in range(400))
 
@@ -63,3 +63,19 @@ def test_the_same_text_never_goes_twice():
     paragraph = WORK[:200]
     assert carried(WORK, WORK) == carried(WORK, WORK[:900]) == carried(WORK[:900], WORK) == WORK
     assert carried(f"{paragraph}\n\nOne.", f"{paragraph}\n\nTwo.") == f"{paragraph}\n\nOne.\n\nTwo."
+
+
+@pytest.mark.parametrize(
+    ("whole", "fragment"),
+    [
+        ("It is 3.5 each.", " So 2 cost 7.0"),
+        ("One.", " It is 12."),
+        ("- one\n", "- tw"),
+        ("\u597d\u3002", "\u6240\u4ee5"),
+        ("Done. Is it?", ""),
+        ("\nNo sentence has ended", ""),
+        ("Start. " + "a long run of words " * 20, ""),
+    ],
+)
+def test_only_a_short_last_fragment_is_dropped(whole, fragment):
+    assert without_last_fragment(whole + fragment) == whole

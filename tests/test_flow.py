@@ -2,9 +2,11 @@
 
 import asyncio
 import random
+import time
 
 import httpx
 import pytest
+import uvloop
 
 from tests.harness.proxy import until
 from tests.harness.upstream import CUT, SSE, Reply
@@ -75,3 +77,29 @@ async def test_an_error_in_taking_a_piece_reaches_the_task_and_loses_nothing(ups
     assert taken + await response.read_all(99) == b"onetwothree"
     await response.close()
     await client.close()
+
+
+async def test_a_burst_is_taken_over_many_turns_of_the_loop(upstream):
+    """Only uvloop reads a socket many times in one turn, so this runs on a loop of its own."""
+    upstream.script(Reply([b"x", 0.05, b"x" * 2**24], SSE))
+    by_turn = [0]
+
+    def take(piece):
+        by_turn[-1] += len(piece)
+        if len(piece) > 1:
+            time.sleep(0.002)  # As parsing would, so that the socket stays full.
+        return True
+
+    def tick():
+        by_turn.append(0)
+        asyncio.get_running_loop().call_soon(tick)
+
+    async def read():
+        client = Upstream(Settings(upstream=upstream.origin))
+        response = await client.send("GET", upstream.origin, [], b"")
+        tick()
+        await response.pump(take)
+        await client.close()
+
+    await asyncio.to_thread(uvloop.run, read())
+    assert (sum(by_turn), max(by_turn) < 2**21) == (2**24 + 1, True)

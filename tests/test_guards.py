@@ -45,7 +45,7 @@ FAULTS = [
 async def test_a_retry_that_fails_a_check_leaves_no_trace_and_is_corrected(
     wire, upstream, proxy, asked, bad, fault, good
 ):
-    upstream.script(wire.reply("Hm.", cut=True), wire.reply("REJECTED", **bad), wire.reply(**good))
+    upstream.script(wire.reply("Hm.", cut="tools" in asked), wire.reply("REJECTED", **bad), wire.reply(**good))
     request = wire.request(**asked)
 
     response = await proxy.ask(wire, request)

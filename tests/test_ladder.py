@@ -177,17 +177,131 @@ async def test_only_a_model_with_tools_is_told_how_to_call_them(wire, upstream, 
     assert (nudge.WITH_TOOLS in wire.added(retries(upstream)[0], request)[1][1]) == told
 
 
-async def test_structured_output_may_finish_its_thought_before_thinking_goes_off(wire, upstream, proxy):
-    upstream.script(wire.reply("One.", cut=True), wire.reply("Two.", cut=True), wire.reply(text="{}"))
-    response = await proxy.ask(wire, wire.request(schema={"type": "object"}))
-    assert wire.read(response).unstall["steps"] == ["nudge", "think_less"]
+OBJECT = {"type": "object"}
 
 
-@pytest.mark.parametrize("asked", [None, "low"])
-async def test_structured_output_is_never_guessed_from_nothing(upstream, proxy, asked):
-    upstream.respond = lambda _: CHAT.reply(cut=True)
-    await proxy.ask(CHAT, CHAT.request(schema={"type": "object"}, reasoning_effort=asked))
-    assert [CHAT.effort(retry) for retry in retries(upstream)] == ["low", "low"]
+def has_format(body):
+    return "response_format" in body or "format" in body.get("text", {})
+
+
+@pytest.mark.parametrize("draft", ["So it is 42.", '{"a": 41}', "77", "One"])
+@pytest.mark.parametrize("cut", [True, False])
+async def test_structured_output_is_worked_out_in_a_draft_that_is_never_shown(wire, upstream, proxy, draft, cut):
+    upstream.script(
+        wire.reply("One. Tw", cut=cut, usage=(9, 256)), wire.reply(text=draft), wire.reply(text='{"a": 42}')
+    )
+    request = wire.request(schema=OBJECT)
+
+    seen = wire.read(await proxy.ask(wire, request))
+
+    assert (seen.text, seen.unstall["steps"]) == ('{"a": 42}', ["draft", "think_less"])
+    assert seen.unstall["billed_usage"]["output_tokens"] == 256 + 5 + 5
+    assert [
+        (has_format(r), wire.effort(r), [text for _, text in wire.added(r, request)]) for r in retries(upstream)
+    ] == [
+        (False, "none", ["One.", nudge.DRAFT]),
+        (True, "none", [f"One.\n\n{draft}", nudge.NUDGE]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("asked", "settings"),
+    [
+        ({"schema": OBJECT, "tools": ["f"]}, {}),
+        ({"schema": OBJECT}, {"max_retries": 1}),
+        ({"schema": OBJECT}, {"steps_after_cap": ["draft"], "carry_chars": 0}),
+        ({}, {"steps_after_cap": ["draft"]}),
+    ],
+    ids=["it could run a tool", "no retry would follow", "it would not be carried", "there is no format"],
+)
+async def test_a_draft_that_cannot_be_taken_is_a_nudge_with_the_format(wire, upstream, serve, asked, settings):
+    upstream.script(wire.reply("Hm.", cut=True), wire.reply(text="{}"))
+    seen = wire.read(await (await serve(**settings)).ask(wire, wire.request(**asked)))
+    (retry,) = retries(upstream)
+    assert (seen.text, seen.unstall["steps"]) == ("{}", ["nudge"])
+    assert (has_format(retry), wire.effort(retry)) == ("schema" in asked, None)
+
+
+async def test_a_draft_is_not_shown_even_when_nothing_better_comes(wire, upstream, proxy):
+    upstream.script(wire.reply("Hm.", cut=True), wire.reply(text='{"DRAFT": 1}'), refusal(status=500))
+    response = await proxy.ask(wire, wire.request(schema=OBJECT))
+    assert (wire.read(response).unstall["outcome"], "DRAFT" in response.text) == ("failed", False)
+
+
+@pytest.mark.parametrize(
+    ("asked", "cut", "refusals", "efforts"),
+    [
+        (None, True, 0, ["low", "low"]),
+        ("low", True, 0, ["low", "low"]),
+        (None, False, 0, [None, "low"]),
+        (None, True, 1, ["low", None, None]),
+    ],
+)
+async def test_structured_output_is_never_guessed_from_nothing(upstream, proxy, asked, cut, refusals, efforts):
+    stall = CHAT.reply(cut=cut, hidden=5)
+    upstream.script(stall, *[refusal()] * refusals, stall, stall)
+    await proxy.ask(CHAT, CHAT.request(schema=OBJECT, reasoning_effort=asked))
+    assert [CHAT.effort(retry) for retry in retries(upstream)] == efforts
+
+
+@pytest.mark.parametrize(
+    ("thought", "made", "step", "carried"),
+    [
+        ("One. It is 42.", 250, "nudge", "One. It is 42."),
+        ('One. {"a": 42}', 250, "nudge", 'One. {"a": 42}'),
+        ("One. It is **42**", 384, "nudge", "One. It is **42**"),
+        ("One. It is 42", 250, "think_less", "One. It is 42"),
+        ("One. It is 40 + ", 0, "think_less", "One. It is 40 +"),
+        ("One. It is so.", 4096, "think_less", "One. It is so."),
+        ("One. It is 4", 4000, "think_less", "One."),
+    ],
+)
+async def test_a_stop_that_looks_like_a_hidden_cap_gets_less_thinking_first(
+    wire, upstream, proxy, thought, made, step, carried
+):
+    upstream.script(wire.reply(thought, usage=(9, made)), wire.reply(text="42"))
+    report = wire.read(await proxy.ask(wire)).unstall
+    assert (report["cause"], report["steps"]) == ("stop", [step])
+    assert wire.added(retries(upstream)[0], wire.request())[0] == ("assistant", carried)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "step"), [({"steps_after_stop": ["resend"]}, "resend"), ({"steps_after_cap": []}, "nudge")]
+)
+async def test_a_hidden_cap_is_not_guessed_at_once_a_ladder_is_chosen(upstream, serve, chosen, step):
+    upstream.script(CHAT.reply("It is 4", usage=(9, 4096)), CHAT.reply(text="42"))
+    assert CHAT.read(await (await serve(**chosen)).ask(CHAT)).unstall["steps"] == [step]
+
+
+@pytest.mark.parametrize(
+    ("tools", "cuts", "settings", "steps"),
+    [
+        ((), (False, True), {}, ["nudge", "think_less"]),
+        (["f"], (True, False), {}, ["nudge", "think_less"]),
+        ((), (True, True), {}, ["draft", "think_less"]),
+        ((), (True, True), {"steps_after_cap": ["draft"], "max_retries": 4}, ["draft", "think_less"]),
+    ],
+)
+async def test_structured_output_comes_to_less_thinking_whatever_the_draft(
+    upstream, serve, tools, cuts, settings, steps
+):
+    upstream.script(*(CHAT.reply("Hm.", cut=cut) for cut in cuts), CHAT.reply(text="{}"))
+    response = await (await serve(**settings)).ask(CHAT, CHAT.request(schema=OBJECT, tools=tools))
+    assert CHAT.read(response).unstall["steps"] == steps
+
+
+async def test_only_what_the_cap_cut_loses_its_last_fragment(upstream, proxy):
+    draft = CHAT.reply("Add. Total: 4217", "Two. The total is 42", cut=True)
+    upstream.script(CHAT.reply("One.", cut=True), draft, CHAT.reply(text="{}"))
+    await proxy.ask(CHAT, CHAT.request(schema=OBJECT))
+    assert retries(upstream)[1]["messages"][1]["content"] == "One.\n\nAdd. Total: 4217\n\nTwo."
+
+
+async def test_a_draft_for_which_a_gateway_ran_a_tool_is_the_last_retry(upstream, proxy):
+    hosted = RESPONSES_JSON.reply_of([{"type": "mcp_call", "id": "mcp_1"}])
+    upstream.script(RESPONSES_JSON.reply("Hm.", cut=True), hosted, hosted)
+    seen = RESPONSES_JSON.read(await proxy.ask(RESPONSES_JSON, RESPONSES_JSON.request(schema=OBJECT)))
+    assert (seen.unstall["outcome"], seen.unstall["steps"]) == ("failed", ["draft"])
 
 
 async def test_a_length_short_of_the_cap_carries_only_the_last_half(wire, upstream, proxy):

@@ -39,8 +39,8 @@ def recorded(outcomes):
 async def test_a_healthy_and_a_recovered_turn_are_counted_and_nothing_else(proxy, upstream, wire):
     upstream.script(
         wire.reply(text="hi"),
-        wire.reply("hm", usage=(100, 7)),
-        wire.reply("hm again", usage=(120, 9)),
+        wire.reply("Hm.", usage=(100, 7)),
+        wire.reply("Hm again.", usage=(120, 9)),
         wire.reply(text="42", usage=(140, 2)),
     )
     await proxy.ask(wire)

@@ -230,7 +230,7 @@ def test_a_whole_run_gives_every_strategy_the_same_stalls(bench, model, results,
     table = overall(capsys.readouterr().out)
     for preset in PRESETS:
         assert (table[preset]["empty"], table[preset]["extra output tokens"]) == (4, 512)
-    assert (table["defaults"]["right"], table["defaults"]["extra output tokens"]) == (4, (4 * 10 + 256) / 4)
+    assert (table["defaults"]["right"], table["defaults"]["extra output tokens"]) == (4, round(5 * 10 / 4))
     assert table["defaults+hidden-cap"]["right"] == table["ceiling"]["right"] == 4
     assert table["defaults+hidden-reasoning"]["right"] == 0
     causes = {trial["strategy"]: trial["reply"].get("unstall", {}).get("cause") for trial in records(results, "trial")}

@@ -75,10 +75,10 @@ async def test_the_page_shows_rates_cost_and_the_latest_stalls(proxy, turn, tab)
     for _ in range(5):
         await turn(proxy, "a", CHAT.reply(text="hi"))
     await turn(proxy, "a", refusal(status=500))
-    await turn(proxy, "a", CHAT.reply("hm"), CHAT.reply(text="42", usage=(1000, 20)))
+    await turn(proxy, "a", CHAT.reply("Hm."), CHAT.reply(text="42", usage=(1000, 20)))
     stall, answer = RESPONSES.reply("hm", cut=True), RESPONSES.reply(text="42", usage=(500, 1))
     await turn(proxy, "a", stall, answer, wire=RESPONSES)
-    await turn(proxy, "a", *(CHAT.reply("hm", usage=(30, 3)) for _ in range(3)))
+    await turn(proxy, "a", *(CHAT.reply("Hm.", usage=(30, 3)) for _ in range(3)))
     await turn(proxy, "b", CHAT.reply(text="hi"))
     await tab.open(f"{proxy.url}/unstall/")
 

@@ -1,21 +1,23 @@
 """Strategies: a configuration of the proxy, and the kind of upstream that the shim plays for it."""
 
 import hashlib
-import importlib.resources
 import json
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from bench.recovery import BenchError
 from bench.recovery.tasks import Json
+from unstall import core
+from unstall.core.policy import Step
 
 CONFIG = Path(__file__).parents[2] / "config"
 PRESETS = ("one-shot", "length-nudge", "carry")
 DEFAULTS = ("defaults", "defaults+hidden-cap", "defaults+hidden-reasoning")
 CEILING = "ceiling"
 STANDARD = (*PRESETS, *DEFAULTS, CEILING)
-STEPS = ("resend", "nudge", "think_less", "prefill", "raise_cap", "fallback")
+STEPS = get_args(Step)
 RETRIES = 2
 
 
@@ -31,11 +33,11 @@ class Strategy:
         return "".join(f"{json.dumps(key)} = {_toml(value)}\n" for key, value in (self.settings or {}).items())
 
     def fingerprint(self) -> str:
-        """Changes with the settings and, unless they bring their own nudge, with the product's wordings and ladders."""
+        """Changes with the settings and, when there is a proxy, with the code that builds and checks its retries."""
         digest = hashlib.sha256(self.toml().encode())
-        if self.settings is not None and "nudge" not in self.settings:
-            for name in ("nudge.py", "ladder.py"):
-                digest.update((importlib.resources.files("unstall") / "core" / name).read_bytes())
+        if self.settings is not None:
+            for source in sorted(Path(core.__file__).parent.rglob("*.py")):
+                digest.update(source.read_bytes())
         return digest.hexdigest()[:12]
 
 

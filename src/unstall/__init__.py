@@ -7,7 +7,7 @@ reasoning so far. The retry that commits is *spliced* onto what the client has s
 
 `core` makes every decision and does no I/O: it takes the upstream's bytes and returns the client's (`core.turn`).
 `server` runs `app` on uvicorn. `app` serves our own endpoints (`admin`) and makes an `exchange` of every other request.
-An exchange relays it, or hands it to `driver`, the one loop that runs a turn's attempts. Both move bytes between
-`upstream` (httpx) and `downstream` (ASGI), under the deadlines of `watchdog`. `telemetry` turns each outcome into a log
-line and metrics.
+An exchange relays it, or hands it to `driver`, the one loop that runs a turn's attempts. Both pump bytes from the
+`response` of `upstream` (httpx) to `downstream` (ASGI), under the deadlines of `watchdog`. `telemetry` turns each
+outcome into a log line and metrics.
 """

@@ -13,7 +13,7 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
-from unstall.core.api import CHAT, RESPONSES
+from unstall.core.api import APIS
 from unstall.core.outcome import Outcome, Result
 from unstall.core.policy import Step
 from unstall.core.reading import Cause
@@ -60,7 +60,7 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.held = Gauge("unstall_held_bytes", "Bytes of requests and replies held now.", registry=self.registry)
         self.held_limit = Gauge("unstall_held_limit_bytes", "max_held_total_bytes.", registry=self.registry)
-        self.counts: dict[tuple[str, str], Counts] = {(api.name, OTHER_MODEL): Counter() for api in (CHAT, RESPONSES)}
+        self.counts: dict[tuple[str, str], Counts] = {(api.name, OTHER_MODEL): Counter() for api in APIS}
         self.reasons: Counter[tuple[str, str]] = Counter(dict.fromkeys(_ALERTED, 0))
         self._seconds: dict[tuple[str, str, str], float] = {}
         self._labels: dict[str, str] = {}

@@ -14,6 +14,8 @@ from unstall.failure import Failure
 from unstall.forwarding import reply_headers
 
 BROKEN = (httpx.TransportError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError)
+# The loop reads a busy socket many times in a row. Queued, a burst is flow-controlled, and other streams get a turn.
+_BURST_BYTES = 32 * 1024
 
 Take = Callable[[bytes], bool]  # Is given a piece of a body, and says whether it can take the next at once.
 
@@ -81,7 +83,7 @@ class _Tap:
         self._paused: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> bool:
-        """True when `take` asks for a pause; False when the body has ended or broken, which `_read` will tell."""
+        """True when `take` asks for a pause; False at a burst, or when the body has ended or broken."""
         self._content._protocol.tap, self._content.__class__ = self, _Unmetered
         try:
             return await self._paused
@@ -94,7 +96,7 @@ class _Tap:
             try:
                 if (chunk := _drained(content)) and not self._take(chunk):
                     paused.set_result(True)
-                elif _flows(content):
+                elif _flows(content) and len(chunk) < _BURST_BYTES:
                     return
                 else:
                     paused.set_result(False)

@@ -111,13 +111,13 @@ async def test_which_clients_refuse_the_bridges_reasoning_without_us(kind, form,
 
 @cases(kinds=[OpenaiPython])
 async def test_a_spent_cap_is_retried_with_the_effort_that_suits_the_turn(form, script, connect):
-    model = script(Move(cut=True), answer(form, "It is 42."))
+    drafts = [Move("A draft.")] * form.structured
+    model = script(Move(cut=True), *drafts, answer(form, "It is 42."))
 
     assert await (await connect()).converse("What is 6 x 7?") == [Shown("It is 42.")]
 
     efforts = [body.get("reasoning_effort") or body.get("reasoning", {}).get("effort") for body in model.asked]
-    # Structured output gets to finish its thought first.
-    assert efforts == [None, "low" if form.stored else None if form.structured else "none"]
+    assert efforts == [None, *["none"] * len(drafts), "low" if form.stored else "none"]
 
 
 @cases(["direct"], when=lambda form: not form.structured)

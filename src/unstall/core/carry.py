@@ -9,6 +9,9 @@ _SPECIAL = re.compile(
     r"|\[/?(?:INST|THINK|SYSTEM_PROMPT|TOOL_CALLS|TOOL_RESULTS|AVAILABLE_TOOLS|gMASK)\]",
     re.IGNORECASE,
 )
+_WHOLE_SENTENCES = re.compile(r"(?s).*(?:[.!?](?=\s)|(?<!\d)[.!?]\Z|[\n\u3002\uff01\uff1f])")
+_FRAGMENT_CHARS = 300
+_MID_SENTENCE = frozenset(",;([+=")
 _GAP = "\n[...]\n"
 _LOOP_CHARS = 256  # A repetition shorter than this may be meant, like a rule or a row of zeros.
 _LONGEST_PERIOD = 4000
@@ -22,7 +25,8 @@ class Carry:
         self._limit = limit
         self._thoughts: list[str] = []
 
-    def add(self, reasoning: str, *, halve: bool = False) -> None:
+    def add(self, reasoning: str, *, halve: bool = False, always: bool = False) -> None:
+        """`always` keeps what would be taken for junk or a repeat: a draft can be just `77`, or `no`."""
         if not self._limit:
             return
         # Trimmed loosely first, so that the work on endless reasoning is bounded.
@@ -30,7 +34,9 @@ class Carry:
         if halve:
             text = text[(len(text) + 1) // 2 :]
         junk = len(set(text)) < 2 or not any(map(str.isalnum, text))
-        if not junk and not any(text in earlier for earlier in self._thoughts):
+        if always and text:
+            self._thoughts.append(text)
+        elif not junk and not any(text in earlier for earlier in self._thoughts):
             self._thoughts = [earlier for earlier in self._thoughts if earlier not in text] + [text]
 
     def __str__(self) -> str:
@@ -46,6 +52,17 @@ class Carry:
 def defused(text: str) -> str:
     # A space, not nothing: what stood on either side must not join into a new tag.
     return _SPECIAL.sub(" ", text)
+
+
+def breaks_off(text: str) -> bool:
+    last = text.rstrip()[-1:]
+    return last.isalnum() or last in _MID_SENTENCE
+
+
+def without_last_fragment(text: str) -> str:
+    """A cap can cut a number in half, and a model that sees a broken sentence speaks of "where I left off"."""
+    whole = _WHOLE_SENTENCES.match(text, max(len(text) - _FRAGMENT_CHARS, 0))
+    return text[: whole.end()] if whole and text[: whole.end()].strip() else text
 
 
 def trimmed(text: str, limit: int) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Literal
 
 from unstall.core import nudge, switches
-from unstall.core.carry import Carry, defused, trimmed
+from unstall.core.carry import Carry, breaks_off, defused, trimmed, without_last_fragment
 from unstall.core.chat.retry import CONTINUE_FINAL_MESSAGE, ChatRequest
 from unstall.core.codec import Json, dig, merge
 from unstall.core.policy import Policy, Step
@@ -18,7 +18,7 @@ Rung = Step | Literal["think_low"]  # `think_less` at effort `low`.
 AFTER_STOP: tuple[Rung, ...] = ("nudge", "think_less")
 AFTER_CAP: tuple[Rung, ...] = ("think_less", "nudge")
 # A format leaves no room to work in the reply, so with thinking off, work that the cap cut short ends in a guess.
-AFTER_CAP_WITH_FORMAT: tuple[Rung, ...] = ("nudge", "think_less")
+AFTER_CAP_WITH_FORMAT: tuple[Rung, ...] = ("draft", "think_less")
 # With nothing to carry, thinking off would be a guess, and a bare nudge only thinks again.
 AFTER_CAP_EMPTY_HANDED: tuple[Rung, ...] = ("think_low", "think_less")
 
@@ -37,6 +37,8 @@ class Ladder:
         self._carry = Carry(0 if self._as_instruction else policy.carry_chars)
         self._carried = ""
         self._rung: Rung = "resend"
+        self._rungs: tuple[Rung, ...] = ()
+        self._chosen = False  # The rungs are the user's own.
         self._tried: Counter[Rung] = Counter()
         self._rejected: tuple[str, str] | None = None  # The last retry's output, and what was wrong with it.
         self._refused: list[Json] = []  # Patches that the upstream would not take.
@@ -56,21 +58,24 @@ class Ladder:
         """Whether the next retry has words in it that the client never sent."""
         return self._rung != "resend" or self._rejected is not None
 
-    def after_stall(self, cause: Cause, reading: Reading) -> bool:
+    def after_stall(self, cause: Cause, reading: Reading, retries_left: int) -> bool:
         """Choose the next step; False when this cause has none."""
         self._gather(reading)
-        rungs = self._rungs(cause)
-        if not rungs:
-            return False
-        wanted: Counter[Rung] = Counter()
-        for rung in rungs:  # The first that has not had its turn, or else the last.
-            wanted[rung] += 1
-            if wanted[rung] > self._tried[rung]:
-                break
-        self._rung = rung
-        self._tried[rung] += 1
-        self._rejected = None
-        return True
+        chosen = self._policy.steps_after_cap if cause == "cap" else self._policy.steps_after_stop
+        self._chosen = chosen is not None
+        self._rungs = self._default_rungs(cause, reading) if chosen is None else chosen
+        if not (self._tried["draft"] or (retries_left > 1 and self._can_draft())):
+            self._rungs = tuple("nudge" if rung == "draft" else rung for rung in self._rungs)
+        if self._rungs:
+            self._climb()
+        return bool(self._rungs)
+
+    def after_draft(self, reading: Reading) -> None:
+        """Carry what the draft worked out into the next step of the same ladder."""
+        self._gather(reading)
+        self._carry.add(self._whole(str(reading.text), reading), always=True)
+        self._carried = str(self._carry)
+        self._climb()
 
     def after_fault(self, fault: str, reading: Reading) -> None:
         """Repeat the step, and show the model what it wrote."""
@@ -111,27 +116,39 @@ class Ladder:
             body = request.instructed([ours for _, ours in exchanges])
         else:
             body = request.continued(exchanges)
-        return merge(body, self._patch() or {})
+        return merge(merge(body, request.NO_FORMAT) if step == "draft" else body, self._patch() or {})
 
-    def _rungs(self, cause: Cause) -> tuple[Rung, ...]:
-        chosen = self._policy.steps_after_cap if cause == "cap" else self._policy.steps_after_stop
-        if chosen is not None:
-            return chosen
-        if cause == "stop":
+    def _climb(self) -> None:
+        rungs = [rung for rung in self._rungs if rung != "draft" or not self._tried[rung]] or ["think_less"]
+        wanted: Counter[Rung] = Counter()
+        for rung in rungs:  # The first that has not had its turn, or else the last.
+            wanted[rung] += 1
+            if wanted[rung] > self._tried[rung]:
+                break
+        self._rung, self._rejected = rung, None
+        self._tried[rung] += 1
+
+    def _default_rungs(self, cause: Cause, reading: Reading) -> tuple[Rung, ...]:
+        # A server's own cap ends in a clean stop too, and a nudge would think its way into that cap again.
+        hidden_cap = reading.has_cap_length() or breaks_off(reading.reasoning())
+        if cause == "stop" and not (hidden_cap and self._policy.steps_after_cap is None):
             return AFTER_STOP
         if self._carried:
             return AFTER_CAP if self._request.schema is None else AFTER_CAP_WITH_FORMAT
-        can_go_lower = bool(switches.thinking_low(self._request))
-        if self._request.schema is not None:  # Thinking off would give a guess, in a form that passes for an answer.
-            return ("think_low",) if can_go_lower else ("nudge",)
-        return AFTER_CAP_EMPTY_HANDED if can_go_lower else AFTER_CAP_EMPTY_HANDED[1:]
+        return AFTER_CAP_EMPTY_HANDED if switches.thinking_low(self._request) else AFTER_CAP_EMPTY_HANDED[1:]
+
+    def _can_draft(self) -> bool:
+        """A draft is only ever carried, so it must not be able to run a tool."""
+        return self._request.schema is not None and not self._request.has_tools and bool(self._carried)
 
     def _patch(self) -> Json | None:
         request, patches = self._request, []
-        if self._rung in ("think_less", "think_low"):
+        if self._rung in ("think_less", "think_low") or (self._rung == "draft" and self._can_draft()):
             chosen = self._policy.thinking_off
             patches = switches.thinking_off(request) if chosen is None else [chosen]
-            if self._rung == "think_low":
+            if request.schema is not None and not self._carried and not self._chosen:
+                patches = switches.thinking_low(request)  # Off would give a guess, in a form that passes for an answer.
+            elif self._rung == "think_low":
                 patches = switches.thinking_low(request) + patches
         elif self._rung == "raise_cap" and request.caps:
             patches = [{field: 2 * cap for field, cap in request.caps.items()}]
@@ -143,7 +160,9 @@ class Ladder:
 
     def _nudge(self) -> tuple[str, str]:
         request, text = self._request, self._policy.nudge
-        if text is None:
+        if text is None and self.step == "draft":
+            text = nudge.DRAFT
+        elif text is None:
             text = nudge.NUDGE_AS_INSTRUCTION if self._as_instruction else nudge.NUDGE
             if request.after_tool and request.schema is None and request.forced_tool is None:
                 text += nudge.AFTER_TOOL
@@ -156,8 +175,13 @@ class Ladder:
     def _gather(self, reading: Reading) -> None:
         # A `length` that fell short of the request's cap may have been the end of the context window.
         short = reading.ending == "cap" and 0 < reading.tokens()[1] < (self._request.cap or 0)
-        self._carry.add(reading.reasoning(), halve=short)
+        thought = reading.reasoning()
+        self._carry.add(thought if reading.output else self._whole(thought, reading), halve=short)
         self._carried = str(self._carry)
+
+    def _whole(self, text: str, reading: Reading) -> str:
+        """The last that an attempt wrote, without the half sentence that a cap left."""
+        return without_last_fragment(text) if reading.spent(self._request.cap) or reading.has_cap_length() else text
 
     def _drop_carry(self) -> None:
         self._carry, self._carried = Carry(0), ""

@@ -3,6 +3,7 @@
 # "Reply now" makes a model guess, and a wrong answer is worse than none.
 # "Go on from there" comes back in the reply, as "continuing from where I left off".
 NUDGE = "Finish any remaining steps briefly, then give your final answer."
+DRAFT = "Finish any remaining steps briefly, and state the results in words. The JSON comes later."
 # For a stored turn, where the nudge is an instruction and has no earlier message to point to.
 NUDGE_AS_INSTRUCTION = "Keep your thinking short, and finish what was asked, in the form it was asked for."
 # With thinking off, a small model tends to write its call without the tags that the server looks for.
@@ -14,9 +15,10 @@ CARRIED_IN_USER = "\n\nYour reasoning so far:\n"
 
 # What was wrong with a retry, by the check that it failed.
 CORRECTIONS = {
+    # Most open models know this tag, and a small one finds it only when it is named.
     "call_as_text": (
-        "Nothing ran, because that call was not in the tool call format. "
-        "Send it again inside its tool call tags, with no other text."
+        "That call needs the tool call format from your instructions. "
+        "If that format has tags, such as <tool_call>, start your reply with the opening tag."
     ),
     "repeated_call": "That call has already run, and its result is above. Use the result; do not repeat the call.",
     "unchecked_call": "That call was not run, because it may repeat one that has. Use the tool results above.",

@@ -11,7 +11,7 @@ Result = Literal[
     "left_alone",  # It had neither, or we could not tell, but it is no stall; see the reason.
     "observed",  # A stall, with recovery turned off.
     "recovered",
-    "exhausted",  # A stall that every retry repeated.
+    "exhausted",  # A stall whose every retry stalled too, or failed a check.
     "failed",  # A stall whose recovery was cut short; see the reason.
     "error",  # Attempt 1 failed, or the request was refused.
     "cancelled",  # The client left.

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from unstall.core.values import Count, Globs, Patch, Prose, Seconds, Word, listed, word
 
-Step = Literal["resend", "nudge", "think_less", "prefill", "raise_cap", "fallback"]
+Step = Literal["resend", "nudge", "think_less", "draft", "prefill", "raise_cap", "fallback"]
 Steps = Annotated[tuple[Annotated[Step, BeforeValidator(word)], ...], BeforeValidator(listed)]
 Mode = Literal["recover", "observe", "off"]
 

@@ -100,6 +100,11 @@ class Reading(ABC):
         # llama.cpp reports a clean ending when a Responses cap is spent.
         return self.ending == "cap" or (cap is not None and self.tokens()[1] >= cap)
 
+    def has_cap_length(self) -> bool:
+        """Whether the output tokens came to a number that someone would choose for a server's own cap."""
+        made = self.tokens()[1]
+        return made >= 256 and (made.bit_count() == 1 or made % 1000 == 0)
+
     def cause(self, cap: int | None) -> Cause | None:
         """Why an attempt that ended with nothing visible stalled; None when it shows no sign of a stall."""
         if self.spent(cap):

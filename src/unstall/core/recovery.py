@@ -10,6 +10,7 @@ from unstall.core.turn import Attempt, Reply
 from unstall.core.usage import shown_usage
 
 MAX_STEP_DOWNS = 4
+_BAD_REQUEST = (400, 422)
 
 
 class Recovery:
@@ -24,16 +25,20 @@ class Recovery:
         self.splice = self.turn.api.splice(first.reading, held, teed)
         self.size = first.size + overhead(dumps(self.turn.request.body))  # That much of the request stays parsed.
 
+    @property
+    def retries_left(self) -> int:
+        return self.turn.policy.max_retries - len(self.turn.outcome.steps)
+
     def start(self, cause: Cause) -> bytes | None:
         """None when this cause has no ladder."""
-        if not self.ladder.after_stall(cause, self.first.reading):
+        if not self.ladder.after_stall(cause, self.first.reading, self.retries_left):
             return None
         self.cause = cause
         return self.retry(self.first)
 
     def retry(self, after: Attempt, reason: str | None = None) -> bytes:
         outcome = self.turn.outcome
-        if len(outcome.steps) >= self.turn.policy.max_retries:
+        if not self.retries_left:
             return self.give_up(after, "exhausted", reason)
         body = self.ladder.body()
         if self.first.reply.litellm:  # Its cache takes no notice of headers; other upstreams refuse this field.
@@ -80,7 +85,7 @@ class Retry(Attempt):
         if reply.status == 200:
             self.over = not reply.readable or (reply.streamed and not self._recovery.streamed)
         else:
-            self.over = reply.status not in (400, 422)
+            self.over = reply.status not in _BAD_REQUEST
 
     def feed(self, chunk: bytes) -> bytes:
         if not self.reply.streamed and (not (chunk := self._events_in(chunk)) or self.over):
@@ -144,7 +149,7 @@ class Retry(Attempt):
 
     def _refused(self) -> bytes:
         recovery, outcome, status = self._recovery, self.turn.outcome, self.reply.status
-        if status not in (400, 422):
+        if status not in _BAD_REQUEST:
             return self.fail(f"status_{status}")
         outcome.steps.pop()  # Nothing was generated.
         self._billed = True
@@ -166,15 +171,20 @@ class Retry(Attempt):
             return self.fail("no_finish")
         if not reading.output:
             recovery.cause = reading.cause(turn.request.cap) or recovery.cause
-            if not recovery.ladder.after_stall(recovery.cause, reading):
+            if not recovery.ladder.after_stall(recovery.cause, reading, recovery.retries_left):
                 return recovery.give_up(self, "exhausted", None)
             return recovery.retry(self)
-        fault = checks.fault(turn.request, turn.last_round(), reading, turn.policy.repeatable_tools)
+        drafted = recovery.ladder.step == "draft"
+        repeatable = turn.policy.repeatable_tools
+        fault = "bad_format" if drafted else checks.fault(turn.request, turn.last_round(), reading, repeatable)
         if fault is None:
             return self._pass_on(last=True)
         if reading.output == "other_output":  # A hosted tool has run, and must not run again.
             return self.fail(fault)
-        recovery.ladder.after_fault(fault, reading)
+        if drafted:
+            recovery.ladder.after_draft(reading)
+        else:
+            recovery.ladder.after_fault(fault, reading)
         return recovery.retry(self, fault)
 
     def _pass_on(self, *, last: bool = False) -> bytes:

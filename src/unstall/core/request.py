@@ -42,10 +42,11 @@ def read_head(body: bytes) -> Head | None:
 
 
 class Request(ABC):
-    """A parsed request. It is never changed: every retry is a new object built from it."""
+    """A parsed request. Its body is never changed: every retry is a new object built from it."""
 
     HISTORY: ClassVar[str]
     CAP_FIELDS: ClassVar[tuple[str, ...]]
+    NO_FORMAT: ClassVar[Json]  # The patch that takes the format away.
 
     def __init__(self, raw: bytes) -> None:
         self._raw = raw

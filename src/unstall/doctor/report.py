@@ -4,7 +4,7 @@ import json
 
 from unstall.doctor.trials import Trial
 
-_STEPS_BY_COST = ("think_less", "nudge", "prefill", "raise_cap", "fallback", "resend")
+_STEPS_BY_COST = ("nudge", "prefill", "raise_cap", "fallback", "resend")
 
 
 def table(trials: list[Trial]) -> str:
@@ -38,7 +38,7 @@ def advice(model: str, trials: list[Trial]) -> str:
         return "\n".join([*lines, "# The defaults work for this model: nothing needs setting."])
     if own:
         return "\n".join([*lines, f"thinking_off = '{json.dumps(own[0].patch)}'"])
-    steps = [s for s in _STEPS_BY_COST[1:] if everywhere([t for t in trials if t.step == s and t.answered])]
+    steps = [s for s in _STEPS_BY_COST if everywhere([t for t in trials if t.step == s and t.answered])]
     if steps:
         return "\n".join([*lines, "# No switch turned thinking off.", f"steps_after_cap = {json.dumps(steps[:2])}"])
     return "\n".join([*lines, "# Nothing got an answer. Try a larger --cap, or name another with --fallback-model."])

@@ -1,5 +1,7 @@
 """A Chat Completions request, and the retries built from it."""
 
+from typing import ClassVar
+
 from unstall.core.chat.read import call_of
 from unstall.core.codec import Json, dig
 from unstall.core.request import Request
@@ -11,6 +13,7 @@ CONTINUE_FINAL_MESSAGE: Json = {"continue_final_message": True, "add_generation_
 class ChatRequest(Request):
     HISTORY = "messages"
     CAP_FIELDS = ("max_completion_tokens", "max_tokens")
+    NO_FORMAT: ClassVar[Json] = {"response_format": None}
 
     def __init__(self, raw: bytes) -> None:
         super().__init__(raw)

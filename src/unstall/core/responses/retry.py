@@ -1,5 +1,7 @@
 """A Responses request, and the retries built from it."""
 
+from typing import ClassVar
+
 from unstall.core.codec import Json, dig
 from unstall.core.reading import Call
 from unstall.core.request import Request
@@ -10,6 +12,7 @@ from unstall.core.responses.read import call_of
 class ResponsesRequest(Request):
     HISTORY = "input"
     CAP_FIELDS = ("max_output_tokens",)
+    NO_FORMAT: ClassVar[Json] = {"text": {"format": None}}
 
     def __init__(self, raw: bytes) -> None:
         super().__init__(raw)
