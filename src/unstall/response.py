@@ -44,7 +44,7 @@ class Response:
         while chunk := await self._read():
             if not take(chunk):
                 return True
-            if content and not content._buffer and _flows(content) and await _Tap(content, take).run():
+            if content and _trickles(content, chunk) and not content._buffer and await _Tap(content, take).run():
                 return True
         return False
 
@@ -76,7 +76,7 @@ def tappable(connector: aiohttp.TCPConnector) -> aiohttp.TCPConnector:
 
 
 class _Tap:
-    """Hands pieces on in the socket's own callback. To queue each one and wake a task costs a fifth more per event."""
+    """Hands pieces on in the socket's own callback. To queue each one and wake a task costs a tenth more per event."""
 
     def __init__(self, content: Any, take: Take) -> None:
         self._content, self._take = content, take
@@ -96,7 +96,7 @@ class _Tap:
             try:
                 if (chunk := _drained(content)) and not self._take(chunk):
                     paused.set_result(True)
-                elif _flows(content) and len(chunk) < _BURST_BYTES:
+                elif _trickles(content, chunk):
                     return
                 else:
                     paused.set_result(False)
@@ -142,8 +142,9 @@ class _Protocol(ResponseHandler):
             super().resume_reading(resume_parser)
 
 
-def _flows(content: Any) -> bool:
-    return not (content._eof or content._exception or content._protocol.transport is None)
+def _trickles(content: Any, latest: bytes) -> bool:
+    over = content._eof or content._exception or content._protocol.transport is None
+    return not over and len(latest) < _BURST_BYTES
 
 
 def _drained(content: Any) -> bytes:
