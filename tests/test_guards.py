@@ -3,8 +3,8 @@
 import pytest
 
 from tests.harness.upstream import CUT, json_reply, refusal
-from tests.harness.wires import CHAT, CHAT_JSON, DONE, RESPONSES, RESPONSES_JSON, chunk, events, stream
-from unstall.core.nudge import CORRECTIONS, NUDGE
+from tests.harness.wires import CHAT, CHAT_JSON, DONE, NUDGES, RESPONSES, RESPONSES_JSON, chunk, events, stream
+from unstall.core.nudge import CORRECTIONS
 
 SEND = ("send", '{"to": "ann", "text": "hi"}')
 SCHEMA = {"type": "object", "required": ["answer"]}
@@ -178,7 +178,7 @@ async def test_the_nudge_leaves_the_start_of_the_prompt_as_it_was_cached(upstrea
 
 
 def test_the_nudge_gives_the_model_nothing_to_apologise_for():
-    assert not any(blame in NUDGE.lower() for blame in ("empty", "fail", "error", "sorry", "forgot", "did not"))
+    assert not any(blame in str(NUDGES).lower() for blame in ("empty", "fail", "error", "sorry", "forgot", "did not"))
 
 
 async def test_stacked_proxies_do_not_multiply_retries(wire, upstream, serve):

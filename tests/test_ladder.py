@@ -177,6 +177,28 @@ async def test_only_a_model_with_tools_is_told_how_to_call_them(wire, upstream, 
     assert (nudge.WITH_TOOLS in wire.added(retries(upstream)[0], request)[1][1]) == told
 
 
+TEXT, IMAGE = {"type": "text", "text": "Why?"}, {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+@pytest.mark.parametrize(
+    ("asked", "thought", "words"),
+    [
+        ({"prompt": [TEXT, TEXT]}, "Hm.", f"My request was: Why?\nWhy?\n\n{nudge.WORK_OUT}"),
+        ({"prompt": [TEXT, IMAGE]}, "Hm.", nudge.WORK_OUT),
+        ({"prompt": "x" * 2001}, "Hm.", nudge.WORK_OUT),
+        ({"tools": ["f"]}, "Hm.", nudge.NUDGE + nudge.WITH_TOOLS),
+        ({"ran": [("f", "{}")]}, "Hm.", nudge.NUDGE + nudge.AFTER_TOOL),
+        ({}, "", nudge.NUDGE),
+    ],
+    ids=["parts", "an image", "long", "tools", "a tool result", "nothing to carry"],
+)
+async def test_only_a_short_request_for_words_is_quoted_again(wire, upstream, proxy, asked, thought, words):
+    upstream.script(wire.reply(thought, cut=True), wire.reply(text="42"))
+    request = wire.request(**asked)
+    await proxy.ask(wire, request)
+    assert wire.added(retries(upstream)[0], request)[1] == ("user", words)
+
+
 OBJECT = {"type": "object"}
 
 
@@ -315,7 +337,11 @@ async def test_a_text_input_becomes_the_first_item(upstream, proxy):
     upstream.script(RESPONSES_JSON.reply("Hm."), RESPONSES_JSON.reply(text="42"))
     await proxy.ask(RESPONSES_JSON, {"model": "m", "input": "Hi", "instructions": "Be brief."})
     (retry,) = retries(upstream)
-    assert [item["content"][0]["text"] for item in retry["input"]] == ["Hi", "Hm.", nudge.NUDGE]
+    assert [item["content"][0]["text"] for item in retry["input"]] == [
+        "Hi",
+        "Hm.",
+        f"My request was: Hi\n\n{nudge.WORK_OUT}",
+    ]
     assert retry["instructions"] == "Be brief."
 
 

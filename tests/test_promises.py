@@ -8,8 +8,7 @@ import pytest
 
 from tests.harness.proxy import read_until
 from tests.harness.upstream import CUT, HANG, RESET, SSE, Reply, json_reply, refusal
-from tests.harness.wires import events
-from unstall.core import nudge
+from tests.harness.wires import NUDGES, PLAIN_NUDGE, events
 
 
 def without_report(wire, body):
@@ -152,10 +151,10 @@ async def test_5_the_nudge_stays_upstream_and_each_retry_starts_from_the_origina
     response = await proxy.ask(wire, request)
     await proxy.ask(wire, request)
 
-    assert nudge.NUDGE not in response.text
+    assert not any(words in response.text for words in NUDGES)
     _, second, third, next_turn = (each.json for each in upstream.requests)
-    assert wire.added(second, request) == [("assistant", "One."), ("user", nudge.NUDGE)]
-    assert wire.added(third, request) == [("assistant", "One.\n\nTwo."), ("user", nudge.NUDGE)]
+    assert wire.added(second, request) == [("assistant", "One."), ("user", PLAIN_NUDGE)]
+    assert wire.added(third, request) == [("assistant", "One.\n\nTwo."), ("user", PLAIN_NUDGE)]
     assert all(third[key] == request[key] for key in request if key not in ("messages", "input"))
     assert next_turn == request
 

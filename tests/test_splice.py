@@ -7,7 +7,18 @@ import pytest
 
 from tests.harness.proxy import read_until
 from tests.harness.upstream import CUT, HANG, Reply
-from tests.harness.wires import CHAT, CHAT_JSON, DONE, RESPONSES, RESPONSES_JSON, chunk, events, item_events, stream
+from tests.harness.wires import (
+    CHAT,
+    CHAT_JSON,
+    DONE,
+    PLAIN_NUDGE,
+    RESPONSES,
+    RESPONSES_JSON,
+    chunk,
+    events,
+    item_events,
+    stream,
+)
 from unstall.core import nudge
 
 
@@ -193,7 +204,7 @@ async def test_a_stored_nudge_can_go_in_the_input(upstream, serve):
     upstream.script(RESPONSES.reply("Hm."), RESPONSES.reply(text="42"))
     request = RESPONSES.request(store=True)
     await (await serve(stored_nudge="input")).ask(RESPONSES, request)
-    assert RESPONSES.added(upstream.requests[1].json, request) == [("assistant", "Hm."), ("user", nudge.NUDGE)]
+    assert RESPONSES.added(upstream.requests[1].json, request) == [("assistant", "Hm."), ("user", PLAIN_NUDGE)]
 
 
 @pytest.mark.parametrize("recovers", [True, False])

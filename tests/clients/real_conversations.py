@@ -7,12 +7,13 @@ import pytest
 
 from tests.clients.clients import CLIENTS, Codex, OpenaiNode, OpenaiPython, Shown, VercelAi
 from tests.clients.model import Model, Move
+from tests.harness.wires import NUDGES
 from unstall.core import nudge
 from unstall.core.recovery import Retry
 from unstall.core.splice import EXHAUSTED_ERROR
 
 PATHS = ("direct", "stacked", "litellm", "litellm_bridge")
-OUR_WORDS = (nudge.NUDGE, nudge.NUDGE_AS_INSTRUCTION, nudge.PLACEHOLDER, *nudge.CORRECTIONS.values())
+OUR_WORDS = (*NUDGES, nudge.PLACEHOLDER, *nudge.CORRECTIONS.values())
 STALL = Move()
 
 

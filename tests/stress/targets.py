@@ -4,13 +4,13 @@ import itertools
 import json
 import re
 
+from tests.harness.wires import NUDGES
 from tests.stress.cases import Case, Choices
 from tests.stress.dry import DryRun
 from unstall.core import sse
 from unstall.core.api import APIS
 from unstall.core.carry import Carry
 from unstall.core.codec import MALFORMED, dig, loads
-from unstall.core.nudge import NUDGE, NUDGE_AS_INSTRUCTION
 from unstall.core.recovery import MAX_STEP_DOWNS
 from unstall.core.splice import EXHAUSTED_ERROR
 from unstall.core.think import InlineThought
@@ -107,7 +107,7 @@ def _retried(case, script, got, outcome):
         assert _essence(parts) == _essence(_parts(case, first.reply.body)), "not attempt 1's own ending"
     if not case.damaged:
         assert not (first.visible or first.calls), "a retry after output"
-        assert NUDGE.encode() not in got.content and NUDGE_AS_INSTRUCTION.encode() not in got.content
+        assert not any(words.encode() in got.content for words in NUDGES)
         if outcome.result == "recovered":
             seen = case.wire.read(got)
             block = _THOUGHT.fullmatch(seen.text)

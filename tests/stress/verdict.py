@@ -4,8 +4,8 @@ import dataclasses
 import json
 import re
 
+from tests.harness.wires import NUDGES
 from tests.stress.client import Got
-from unstall.core.nudge import NUDGE
 from unstall.core.sse import KEEP_ALIVE
 
 _MARK = re.compile(rb"mark\d+x")
@@ -29,7 +29,7 @@ def _keeps_to_itself(turn):
     assert {bytes(mark) for text in texts for mark in _MARK.findall(text)} <= {turn.mark.encode()}, "another's text"
     assert all(request.headers["authorization"] == turn.headers["Authorization"] for request in turn.seen), "wrong key"
     assert not turn.seen or turn.seen[0].body == turn.body, "the request was changed"
-    assert NUDGE.encode() not in turn.got.content, "the nudge is in the reply"
+    assert not any(words.encode() in turn.got.content for words in NUDGES), "the nudge is in the reply"
 
 
 def relayed(turn):

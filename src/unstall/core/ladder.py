@@ -159,18 +159,21 @@ class Ladder:
         return next((patch for patch in patches if patch not in self._refused), None)
 
     def _nudge(self) -> tuple[str, str]:
-        request, text = self._request, self._policy.nudge
-        if text is None and self.step == "draft":
-            text = nudge.DRAFT
-        elif text is None:
-            text = nudge.NUDGE_AS_INSTRUCTION if self._as_instruction else nudge.NUDGE
-            if request.after_tool and request.schema is None and request.forced_tool is None:
-                text += nudge.AFTER_TOOL
-            elif request.tool_names:
-                text += nudge.WITH_TOOLS
+        text = self._own_words() if self._policy.nudge is None else self._policy.nudge
         if self._carried and self._policy.carry_in == "user":
             return nudge.PLACEHOLDER, text + nudge.CARRIED_IN_USER + self._carried
         return self._carried or nudge.PLACEHOLDER, text
+
+    def _own_words(self) -> str:
+        request = self._request
+        if self.step == "draft":
+            return nudge.DRAFT
+        if self._carried and request.schema is None and not (request.has_tools or request.after_tool):
+            return f"{nudge.QUOTE}{request.question}\n\n{nudge.WORK_OUT}" if request.question else nudge.WORK_OUT
+        text = nudge.NUDGE_AS_INSTRUCTION if self._as_instruction else nudge.NUDGE
+        if request.after_tool and request.schema is None and request.forced_tool is None:
+            return text + nudge.AFTER_TOOL
+        return text + nudge.WITH_TOOLS if request.tool_names else text
 
     def _gather(self, reading: Reading) -> None:
         # A `length` that fell short of the request's cap may have been the end of the context window.

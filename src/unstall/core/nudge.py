@@ -3,6 +3,10 @@
 # "Reply now" makes a model guess, and a wrong answer is worse than none.
 # "Go on from there" comes back in the reply, as "continuing from where I left off".
 NUDGE = "Finish any remaining steps briefly, then give your final answer."
+# For a reply in words, with reasoning to carry: even "finish" can come back there, and a fresh look mends some slips.
+# Never with tools, where to hear the request again could mean to act on it again.
+WORK_OUT = "Work it out briefly, with the help of your notes, then give your final answer."
+QUOTE = "My request was: "
 DRAFT = "Finish any remaining steps briefly, and state the results in words. The JSON comes later."
 # For a stored turn, where the nudge is an instruction and has no earlier message to point to.
 NUDGE_AS_INSTRUCTION = "Keep your thinking short, and finish what was asked, in the form it was asked for."

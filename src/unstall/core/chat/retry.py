@@ -34,6 +34,7 @@ class ChatRequest(Request):
         last = said[-1] if said else {}
         calls = last.get("tool_calls") or ([{"function": last["function_call"]}] if last.get("function_call") else [])
         self.last_round = [call_of(call) for call in calls]
+        self._set_question(messages[-1])
         self.after_tool = messages[-1].get("role") in ("tool", "function")
         # DeepSeek and Moonshot demand the field on every assistant message; Groq and Mistral refuse it.
         self.wants_reasoning_content = any("reasoning_content" in message for message in said)

@@ -28,6 +28,7 @@ class ResponsesRequest(Request):
         if choice == "required" or (isinstance(choice, dict) and choice.get("mode") != "auto"):
             self.forced_tool = dig(choice, "name") if dig(choice, "type") in ("function", "custom") else ""
         self._set_format(dig(body, "text", "format", "type"), dig(body, "text", "format", "schema"))
+        self._set_question(items[-1] if items else {})
         self.after_tool = bool(items) and _is_result(items[-1])
         self.last_round = _last_round(items)
         self.exemption = _exemption(body, items) or self.exemption
