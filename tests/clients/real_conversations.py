@@ -144,7 +144,7 @@ async def test_keep_alives_during_a_slow_retry_do_no_harm(kind, form, script, co
         return sent[-1]
 
     monkeypatch.setattr(Retry, "keep_alive", counted)
-    model = script(Move(cut=True), answer(form, "It is 42.", before=[enough]))
+    model = script(Move(cut=True), *[Move("A draft.")] * form.structured, answer(form, "It is 42.", before=[enough]))
 
     assert await (await connect(keep_alive=0.1)).converse("What is 6 x 7?") == [Shown("It is 42.")]
     assert nudged(model) == [False, True]
