@@ -147,4 +147,4 @@ async def test_keep_alives_during_a_slow_retry_do_no_harm(kind, form, script, co
     model = script(Move(cut=True), *[Move("A draft.")] * form.structured, answer(form, "It is 42.", before=[enough]))
 
     assert await (await connect(keep_alive=0.1)).converse("What is 6 x 7?") == [Shown("It is 42.")]
-    assert nudged(model) == [False, True]
+    assert nudged(model) == [False, *[True] * form.structured, True]
