@@ -13,7 +13,7 @@ def carried(*thoughts, limit=32_000):
     carry = Carry(limit)
     for thought in thoughts:
         carry.add(thought)
-    return str(carry)
+    return carry.text
 
 
 def test_ordinary_reasoning_goes_back_whole():

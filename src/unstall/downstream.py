@@ -8,6 +8,7 @@ from starlette.types import Receive, Send
 from unstall.core.codec import Json, dumps
 from unstall.failure import ClientGone
 from unstall.forwarding import Headers
+from unstall.response import Response
 from unstall.settings import Settings
 from unstall.watchdog import Watchdog
 
@@ -66,6 +67,12 @@ class Downstream:
             sending.close()  # The server waits only before it writes, for its buffer to drain, so nothing has left.
         self._unsent = data
         return False
+
+    async def relay(self, rest: Response) -> None:
+        """Pass the rest of a reply on unread, and end ours."""
+        while await rest.pump(self.offer):
+            await self.flush()
+        await self.write(b"", last=True)
 
     async def flush(self) -> None:
         if self._unsent:

@@ -74,9 +74,7 @@ class Exchange:
             rest = await self._relay(url, await client.read())
         if rest:
             self._share.release()  # The request and all that was read went with the calls above.
-            while await rest.pump(client.offer):
-                await client.flush()
-            await client.write(b"", last=True)
+            await client.relay(rest)
 
     async def _relay(self, url: str, start: bytes) -> Response:
         client = self._client

@@ -36,9 +36,7 @@ class DryRun:
         self._client = client = Downstream(None, self._to_client, settings)
         try:
             if rest := await Driver(turn, client, Line(self), self.share, settings).run("/", [], turn.body):
-                while await rest.pump(client.offer):
-                    await client.flush()
-                await client.write(b"", last=True)
+                await client.relay(rest)
         except Failure:
             self.outcome.settle("error")  # An exchange would also make a 502 or a broken connection of it.
         finally:

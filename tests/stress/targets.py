@@ -48,7 +48,7 @@ def carry(data):
     kept = Carry(limit := choices.pick((1, 40, 32_000)))
     for text in data[3:].decode(errors="replace").split("\0"):
         kept.add(text * choices.pick((1, 50)), halve=choices.one_in(2))
-    assert len(str(kept)) <= limit and not re.search("</?think>", str(kept))
+    assert len(kept.text) <= limit and not re.search("</?think>", kept.text)
 
 
 def readers(data):

@@ -1,6 +1,7 @@
 """The reasoning that goes back to the model: defused, without repetition, and within a limit."""
 
 import re
+from functools import cached_property
 
 # Text that a chat template or a tokenizer would take for structure.
 _SPECIAL = re.compile(
@@ -29,6 +30,7 @@ class Carry:
         """`always` keeps what would be taken for junk or a repeat: a draft can be just `77`, or `no`."""
         if not self._limit:
             return
+        vars(self).pop("text", None)
         # Trimmed loosely first, so that the work on endless reasoning is bounded.
         text = _without_loops(defused(trimmed(reasoning, 4 * self._limit))).strip()
         if halve:
@@ -39,7 +41,8 @@ class Carry:
         elif not junk and not any(text in earlier for earlier in self._thoughts):
             self._thoughts = [earlier for earlier in self._thoughts if earlier not in text] + [text]
 
-    def __str__(self) -> str:
+    @cached_property
+    def text(self) -> str:
         seen: set[str] = set()
         paragraphs = []
         for paragraph in "\n\n".join(self._thoughts).split("\n\n"):

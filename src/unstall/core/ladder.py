@@ -35,7 +35,6 @@ class Ladder:
         # Input items would stay in a stored chain for good.
         self._as_instruction = stored and policy.stored_nudge == "instructions"
         self._carry = Carry(0 if self._as_instruction else policy.carry_chars)
-        self._carried = ""
         self._rung: Rung = "resend"
         self._rungs: tuple[Rung, ...] = ()
         self._chosen = False  # The rungs are the user's own.
@@ -48,7 +47,7 @@ class Ladder:
     def step(self) -> Step:
         """What the next retry does, which is a plain nudge when its rung cannot be taken."""
         if self._rung == "prefill":
-            return "prefill" if self._can_prefill and self._carried else "nudge"
+            return "prefill" if self._can_prefill and self._carry.text else "nudge"
         if self._rung != "resend" and self._patch() is None:
             return "nudge"
         return "think_less" if self._rung == "think_low" else self._rung
@@ -64,18 +63,15 @@ class Ladder:
         chosen = self._policy.steps_after_cap if cause == "cap" else self._policy.steps_after_stop
         self._chosen = chosen is not None
         self._rungs = self._default_rungs(cause, reading) if chosen is None else chosen
-        if not (self._tried["draft"] or (retries_left > 1 and self._can_draft())):
-            self._rungs = tuple("nudge" if rung == "draft" else rung for rung in self._rungs)
         if self._rungs:
-            self._climb()
+            self._climb(can_draft=retries_left > 1 and self._can_draft())
         return bool(self._rungs)
 
     def after_draft(self, reading: Reading) -> None:
         """Carry what the draft worked out into the next step of the same ladder."""
         self._gather(reading)
         self._carry.add(self._whole(str(reading.text), reading), always=True)
-        self._carried = str(self._carry)
-        self._climb()
+        self._climb(can_draft=False)
 
     def after_fault(self, fault: str, reading: Reading) -> None:
         """Repeat the step, and show the model what it wrote."""
@@ -92,13 +88,13 @@ class Ladder:
             return False
         if "reasoning_content" in said and isinstance(request, ChatRequest) and not request.wants_reasoning_content:
             request.wants_reasoning_content = True
-        elif self._carried and _CONTEXT_FULL.search(said):
+        elif self._carry.text and _CONTEXT_FULL.search(said):
             self._drop_carry()
         elif self._rung != "fallback" and (patch := self._patch()):
             self._refused.append(patch)
         elif self.step == "prefill":
             self._can_prefill = False
-        elif self._carried:
+        elif self._carry.text:
             self._drop_carry()
         else:
             return False
@@ -111,15 +107,19 @@ class Ladder:
             exchanges.append(self._rejected)
         if step == "prefill" and isinstance(request, ChatRequest):
             # An upstream that has refused vLLM's flags would refuse Moonshot's too.
-            body = request.prefilled(exchanges, self._carried, partial=CONTINUE_FINAL_MESSAGE not in self._refused)
+            body = request.prefilled(exchanges, self._carry.text, partial=CONTINUE_FINAL_MESSAGE not in self._refused)
         elif self._as_instruction and exchanges and isinstance(request, ResponsesRequest):
             body = request.instructed([ours for _, ours in exchanges])
         else:
             body = request.continued(exchanges)
         return merge(merge(body, request.NO_FORMAT) if step == "draft" else body, self._patch() or {})
 
-    def _climb(self) -> None:
-        rungs = [rung for rung in self._rungs if rung != "draft" or not self._tried[rung]] or ["think_less"]
+    def _climb(self, *, can_draft: bool) -> None:
+        rungs = self._rungs
+        if self._tried["draft"]:
+            rungs = tuple(rung for rung in rungs if rung != "draft") or ("think_less",)
+        elif not can_draft:
+            rungs = tuple("nudge" if rung == "draft" else rung for rung in rungs)
         wanted: Counter[Rung] = Counter()
         for rung in rungs:  # The first that has not had its turn, or else the last.
             wanted[rung] += 1
@@ -133,20 +133,20 @@ class Ladder:
         hidden_cap = reading.has_cap_length() or breaks_off(reading.reasoning())
         if cause == "stop" and not (hidden_cap and self._policy.steps_after_cap is None):
             return AFTER_STOP
-        if self._carried:
+        if self._carry.text:
             return AFTER_CAP if self._request.schema is None else AFTER_CAP_WITH_FORMAT
         return AFTER_CAP_EMPTY_HANDED if switches.thinking_low(self._request) else AFTER_CAP_EMPTY_HANDED[1:]
 
     def _can_draft(self) -> bool:
         """A draft is only ever carried, so it must not be able to run a tool."""
-        return self._request.schema is not None and not self._request.has_tools and bool(self._carried)
+        return self._request.schema is not None and not self._request.has_tools and bool(self._carry.text)
 
     def _patch(self) -> Json | None:
         request, patches = self._request, []
-        if self._rung in ("think_less", "think_low") or (self._rung == "draft" and self._can_draft()):
+        if self._rung in ("think_less", "think_low", "draft"):
             chosen = self._policy.thinking_off
             patches = switches.thinking_off(request) if chosen is None else [chosen]
-            if request.schema is not None and not self._carried and not self._chosen:
+            if request.schema is not None and not self._carry.text and not self._chosen:
                 patches = switches.thinking_low(request)  # Off would give a guess, in a form that passes for an answer.
             elif self._rung == "think_low":
                 patches = switches.thinking_low(request) + patches
@@ -160,15 +160,15 @@ class Ladder:
 
     def _nudge(self) -> tuple[str, str]:
         text = self._own_words() if self._policy.nudge is None else self._policy.nudge
-        if self._carried and self._policy.carry_in == "user":
-            return nudge.PLACEHOLDER, text + nudge.CARRIED_IN_USER + self._carried
-        return self._carried or nudge.PLACEHOLDER, text
+        if self._carry.text and self._policy.carry_in == "user":
+            return nudge.PLACEHOLDER, text + nudge.CARRIED_IN_USER + self._carry.text
+        return self._carry.text or nudge.PLACEHOLDER, text
 
     def _own_words(self) -> str:
         request = self._request
         if self.step == "draft":
             return nudge.DRAFT
-        if self._carried and request.schema is None and not (request.has_tools or request.after_tool):
+        if self._carry.text and request.schema is None and not (request.has_tools or request.after_tool):
             return f"{nudge.QUOTE}{request.question}\n\n{nudge.WORK_OUT}" if request.question else nudge.WORK_OUT
         text = nudge.NUDGE_AS_INSTRUCTION if self._as_instruction else nudge.NUDGE
         if request.after_tool and request.schema is None and request.forced_tool is None:
@@ -180,14 +180,15 @@ class Ladder:
         short = reading.ending == "cap" and 0 < reading.tokens()[1] < (self._request.cap or 0)
         thought = reading.reasoning()
         self._carry.add(thought if reading.output else self._whole(thought, reading), halve=short)
-        self._carried = str(self._carry)
 
     def _whole(self, text: str, reading: Reading) -> str:
         """The last that an attempt wrote, without the half sentence that a cap left."""
         return without_last_fragment(text) if reading.spent(self._request.cap) or reading.has_cap_length() else text
 
     def _drop_carry(self) -> None:
-        self._carry, self._carried = Carry(0), ""
+        self._carry = Carry(0)
+        if self._rung == "draft":
+            self._rung = "nudge"
 
 
 def _is_final(error: Json) -> bool:
