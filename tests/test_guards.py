@@ -38,6 +38,9 @@ FAULTS = [
     ({"schema": SCHEMA}, {"text": 'Sure! {"answer": 1}'}, "bad_format", {"text": '{"answer": 42}'}),
     ({"schema": SCHEMA}, {"text": '{"other": 1}'}, "bad_format", {"text": '{"answer": 42}'}),
     *((TOOLS, {"text": text}, "call_as_text", {"calls": [SEND]}) for text in WRITTEN),
+    ({**TOOLS, "ran": [SEND]}, {"text": WRITTEN[1]}, "repeat_as_text", {"text": "Sent."}),
+    ({**TOOLS, "ran": [("look", "{}")]}, {"text": WRITTEN[1]}, "call_as_text", {"calls": [SEND]}),
+    ({"tools": ["read"], "ran": [("read", "{}")]}, {"text": 'read(path="b")'}, "call_as_text", {"text": "Read."}),
 ]
 
 
@@ -149,6 +152,12 @@ async def test_the_last_round_of_a_stored_turn_is_fetched_before_a_call_may_pass
     assert RESPONSES.read(response).calls == calls
     fetch = upstream.requests[2]
     assert (fetch.method, fetch.target, fetch.headers["authorization"]) == ("GET", "/v1/responses/resp_p", "k")
+
+
+async def test_a_written_call_is_not_asked_for_when_the_last_round_cannot_be_seen(upstream, proxy):
+    upstream.script(RESPONSES.reply("Hm."), RESPONSES.reply(text=WRITTEN[1]), RESPONSES.reply(text="Sent."))
+    assert RESPONSES.read(await proxy.ask(RESPONSES, CONTINUED)).text == "Sent."
+    assert upstream.requests[2].json["instructions"].endswith(CORRECTIONS["repeat_as_text"])
 
 
 async def test_silence_after_a_named_tool_is_kept_in_a_stored_turn(upstream, serve):

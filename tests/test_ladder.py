@@ -188,9 +188,20 @@ TEXT, IMAGE = {"type": "text", "text": "Why?"}, {"type": "image_url", "image_url
         ({"prompt": "x" * 2001}, "Hm.", nudge.WORK_OUT),
         ({"tools": ["f"]}, "Hm.", nudge.NUDGE + nudge.WITH_TOOLS),
         ({"ran": [("f", "{}")]}, "Hm.", nudge.NUDGE + nudge.AFTER_TOOL),
-        ({}, "", nudge.NUDGE),
+        ({}, "", nudge.FROM_SCRATCH),
+        ({"tools": ["f"]}, "", nudge.FROM_SCRATCH + nudge.WITH_TOOLS),
+        ({"schema": {"type": "object"}}, "", nudge.NUDGE),
     ],
-    ids=["parts", "an image", "long", "tools", "a tool result", "nothing to carry"],
+    ids=[
+        "parts",
+        "an image",
+        "long",
+        "tools",
+        "a tool result",
+        "nothing to carry",
+        "nothing, tools",
+        "nothing, a format",
+    ],
 )
 async def test_only_a_short_request_for_words_is_quoted_again(wire, upstream, proxy, asked, thought, words):
     upstream.script(wire.reply(thought, cut=True), wire.reply(text="42"))
@@ -242,6 +253,12 @@ async def test_a_draft_that_cannot_be_taken_is_a_nudge_with_the_format(wire, ups
     (retry,) = retries(upstream)
     assert (seen.text, seen.unstall["steps"]) == ("{}", ["nudge"])
     assert (has_format(retry), wire.effort(retry)) == ("schema" in asked, None)
+
+
+async def test_a_draft_that_lost_its_carry_is_a_nudge_with_the_format(upstream, proxy):
+    upstream.script(CHAT.reply("Hm.", cut=True), refusal(code="context_length_exceeded"), CHAT.reply(text="{}"))
+    seen = CHAT.read(await proxy.ask(CHAT, CHAT.request(schema=OBJECT)))
+    assert (seen.text, seen.unstall["steps"], has_format(retries(upstream)[-1])) == ("{}", ["nudge"], True)
 
 
 async def test_a_draft_is_not_shown_even_when_nothing_better_comes(wire, upstream, proxy):

@@ -19,7 +19,7 @@ _MENTION = re.compile(
     r"|(left|leaving) off|where (i|it|we) stopped|start(ing)? over|pick(ing)? (it )?up|as (you )?reminded"
     r"|(my|the|your) (last|previous|earlier|prior) (turn|reply|response|message|attempt|reasoning|thinking|thought)"
     r"|(no|empty|missing) (reply|response)|nothing (ran|was run)|as (plain )?text"
-    r"|continu(e|ing) (from|where)|(thanks|thank you) for|call format|opening tag|(my|your|the) notes"
+    r"|continu(e|ing) (from|where)|(thanks|thank you) for|call format|opening tag|real tool call|(my|your|the) notes"
     r"|i called \w+ with)\b",  # How the proxy shows the model a call that it rejected.
     re.IGNORECASE,
 )

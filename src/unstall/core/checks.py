@@ -45,10 +45,9 @@ def fault(request: Request, last_round: list[Call] | None, retry: Reading, repea
     if request.schema is not None and text and not calls:
         if not _fits(_parsed(text), request.schema):
             return "bad_format"
-    elif any(
-        name in request.tool_names and name not in called for form in _WRITTEN_CALLS for name in form.findall(text)
-    ):
-        return "call_as_text"
+    elif written := _written_calls(text, request.tool_names) - called:
+        may_have_run = written if last_round is None else written & {call.name for call in last_round}
+        return "call_as_text" if all(matches(name, repeatable) for name in may_have_run) else "repeat_as_text"
     if request.forced_tool and request.forced_tool not in called:
         return "missing_call"
     if request.forced_tool == "" and not calls and retry.output != "other_output":
@@ -59,6 +58,10 @@ def fault(request: Request, last_round: list[Call] | None, retry: Reading, repea
 def side_effects(retry: Reading, repeatable: tuple[str, ...]) -> list[Call]:
     """The calls that must not run twice."""
     return [call for call in retry.calls() if not matches(call.name, repeatable) or _types_into_a_process(call)]
+
+
+def _written_calls(text: str, offered: list[str]) -> set[str]:
+    return {name for form in _WRITTEN_CALLS for name in form.findall(text) if name in offered}
 
 
 def _types_into_a_process(call: Call) -> bool:

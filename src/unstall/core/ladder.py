@@ -170,7 +170,10 @@ class Ladder:
             return nudge.DRAFT
         if self._carry.text and request.schema is None and not (request.has_tools or request.after_tool):
             return f"{nudge.QUOTE}{request.question}\n\n{nudge.WORK_OUT}" if request.question else nudge.WORK_OUT
-        text = nudge.NUDGE_AS_INSTRUCTION if self._as_instruction else nudge.NUDGE
+        if self._as_instruction:
+            text = nudge.NUDGE_AS_INSTRUCTION
+        else:
+            text = nudge.NUDGE if self._carry.text or request.schema is not None else nudge.FROM_SCRATCH
         if request.after_tool and request.schema is None and request.forced_tool is None:
             return text + nudge.AFTER_TOOL
         return text + nudge.WITH_TOOLS if request.tool_names else text

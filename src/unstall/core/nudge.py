@@ -6,6 +6,8 @@ NUDGE = "Finish any remaining steps briefly, then give your final answer."
 # For a reply in words, with reasoning to carry: even "finish" can come back there, and a fresh look mends some slips.
 # Never with tools, where to hear the request again could mean to act on it again.
 WORK_OUT = "Work it out briefly, with the help of your notes, then give your final answer."
+# With nothing to carry, there are no steps to finish, and a model that is told to finish them guesses.
+FROM_SCRATCH = "Work it out briefly, one step at a time, then give your final answer."
 QUOTE = "My request was: "
 DRAFT = "Finish any remaining steps briefly, and state the results in words. The JSON comes later."
 # For a stored turn, where the nudge is an instruction and has no earlier message to point to.
@@ -19,10 +21,15 @@ CARRIED_IN_USER = "\n\nYour reasoning so far:\n"
 
 # What was wrong with a retry, by the check that it failed.
 CORRECTIONS = {
-    # Most open models know this tag, and a small one finds it only when it is named.
+    # Most open models know this tag, and a small one finds it only when it is named, best as the last word.
     "call_as_text": (
-        "That call needs the tool call format from your instructions. "
-        "If that format has tags, such as <tool_call>, start your reply with the opening tag."
+        "Make that call now, with no other text. If your instructions put calls in tags such as "
+        "<tool_call></tool_call>, your reply must start with the opening tag: <tool_call>"
+    ),
+    # Told to make that call, a model makes it, although it has run.
+    "repeat_as_text": (
+        "The tool calls above have already run. If a new one is needed, make it a real tool call. "
+        "If not, tell me the result in words, with no JSON."
     ),
     "repeated_call": "That call has already run, and its result is above. Use the result; do not repeat the call.",
     "unchecked_call": "That call was not run, because it may repeat one that has. Use the tool results above.",
