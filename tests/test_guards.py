@@ -20,6 +20,7 @@ WRITTEN = [
     'I called send with {"to": "ann"}',
     "commentary to=functions.send json{}",
 ]
+STDIN, WRITTEN_STDIN = "write_stdin", 'write_stdin(chars="y")'
 
 # The request, a retry that fails a check, the check, and a retry that passes.
 FAULTS = [
@@ -41,6 +42,10 @@ FAULTS = [
     ({**TOOLS, "ran": [SEND]}, {"text": WRITTEN[1]}, "repeat_as_text", {"text": "Sent."}),
     ({**TOOLS, "ran": [("look", "{}")]}, {"text": WRITTEN[1]}, "call_as_text", {"calls": [SEND]}),
     ({"tools": ["read"], "ran": [("read", "{}")]}, {"text": 'read(path="b")'}, "call_as_text", {"text": "Read."}),
+    *(
+        ({"tools": [STDIN], "ran": [(STDIN, ran)]}, {"text": WRITTEN_STDIN}, fault, {"text": "Done."})
+        for ran, fault in (('{"chars": "y"}', "repeat_as_text"), ('{"chars": ""}', "call_as_text"))
+    ),
 ]
 
 
@@ -154,9 +159,11 @@ async def test_the_last_round_of_a_stored_turn_is_fetched_before_a_call_may_pass
     assert (fetch.method, fetch.target, fetch.headers["authorization"]) == ("GET", "/v1/responses/resp_p", "k")
 
 
-async def test_a_written_call_is_not_asked_for_when_the_last_round_cannot_be_seen(upstream, proxy):
-    upstream.script(RESPONSES.reply("Hm."), RESPONSES.reply(text=WRITTEN[1]), RESPONSES.reply(text="Sent."))
-    assert RESPONSES.read(await proxy.ask(RESPONSES, CONTINUED)).text == "Sent."
+@pytest.mark.parametrize(("tool", "text"), [("send", WRITTEN[1]), (STDIN, WRITTEN_STDIN)])
+async def test_a_written_call_is_not_asked_for_when_the_last_round_cannot_be_seen(upstream, proxy, tool, text):
+    upstream.script(RESPONSES.reply("Hm."), RESPONSES.reply(text=text), RESPONSES.reply(text="Sent."))
+    request = CONTINUED | {"tools": RESPONSES.request(tools=[tool])["tools"]}
+    assert RESPONSES.read(await proxy.ask(RESPONSES, request)).text == "Sent."
     assert upstream.requests[2].json["instructions"].endswith(CORRECTIONS["repeat_as_text"])
 
 

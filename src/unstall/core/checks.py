@@ -24,6 +24,7 @@ _WRITTEN_CALLS = tuple(
 )
 _JSON_TYPES: dict[str, type] = {"object": dict, "array": list, "string": str, "boolean": bool}
 _UNPARSED = object()
+_STDIN = "write_stdin"  # Codex polls a process by writing nothing to it.
 
 
 def fault(request: Request, last_round: list[Call] | None, retry: Reading, repeatable: tuple[str, ...]) -> str | None:
@@ -36,7 +37,7 @@ def fault(request: Request, last_round: list[Call] | None, retry: Reading, repea
         return "bad_arguments"
     if any(not call.name or (call.is_json and not isinstance(_arguments(call), dict)) for call in calls):
         return "bad_arguments"
-    if risky := side_effects(retry, repeatable):
+    if risky := side_effects(calls, repeatable):
         if last_round is None:
             return "unchecked_call"
         ran = [(call.name, _arguments(call)) for call in last_round]
@@ -46,8 +47,7 @@ def fault(request: Request, last_round: list[Call] | None, retry: Reading, repea
         if not _fits(_parsed(text), request.schema):
             return "bad_format"
     elif written := _written_calls(text, request.tool_names) - called:
-        may_have_run = written if last_round is None else written & {call.name for call in last_round}
-        return "call_as_text" if all(matches(name, repeatable) for name in may_have_run) else "repeat_as_text"
+        return "repeat_as_text" if _may_have_run(written, last_round, repeatable) else "call_as_text"
     if request.forced_tool and request.forced_tool not in called:
         return "missing_call"
     if request.forced_tool == "" and not calls and retry.output != "other_output":
@@ -55,9 +55,16 @@ def fault(request: Request, last_round: list[Call] | None, retry: Reading, repea
     return None
 
 
-def side_effects(retry: Reading, repeatable: tuple[str, ...]) -> list[Call]:
+def side_effects(calls: list[Call], repeatable: tuple[str, ...]) -> list[Call]:
     """The calls that must not run twice."""
-    return [call for call in retry.calls() if not matches(call.name, repeatable) or _types_into_a_process(call)]
+    return [call for call in calls if not matches(call.name, repeatable) or _types_into_a_process(call)]
+
+
+def _may_have_run(names: set[str], last_round: list[Call] | None, repeatable: tuple[str, ...]) -> bool:
+    """Whether one of these tools may just have had a side effect. A written call's arguments are not to be trusted."""
+    if last_round is None:
+        return _STDIN in names or not all(matches(name, repeatable) for name in names)
+    return any(call.name in names for call in side_effects(last_round, repeatable))
 
 
 def _written_calls(text: str, offered: list[str]) -> set[str]:
@@ -65,8 +72,7 @@ def _written_calls(text: str, offered: list[str]) -> set[str]:
 
 
 def _types_into_a_process(call: Call) -> bool:
-    # Codex polls a process by writing nothing to it.
-    return call.name == "write_stdin" and bool(dig(_arguments(call), "chars"))
+    return call.name == _STDIN and bool(dig(_arguments(call), "chars"))
 
 
 def _arguments(call: Call) -> Any:

@@ -108,7 +108,7 @@ class Retry(Attempt):
             self._read_the_rest()
         try:
             unseen = self.turn.last_round() is None and not self.committed
-            return unseen and bool(checks.side_effects(self.reading, self.turn.policy.repeatable_tools))
+            return unseen and bool(checks.side_effects(self.reading.calls(), self.turn.policy.repeatable_tools))
         except MALFORMED:
             return False
 
