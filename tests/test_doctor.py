@@ -50,13 +50,30 @@ async def test_the_doctor_says_first_what_it_will_ask_and_then_what_works(upstre
     status, out, progress = await run("doctor", "--upstream", f"{upstream.origin}/v1/", OPENAI_API_KEY=" k\n")
 
     promised = int(re.match(r"At most (\d+) requests", out)[1])
-    assert status == 0 and promised - 1 <= len(upstream.requests) == len(progress.splitlines()) <= promised
+    assert status == 0 and len(upstream.requests) == promised - 1  # The cap had its usual name.
+    assert progress.splitlines()[-1].startswith(f"[{promised - 1}/{promised}] ")
     assert {request.headers["authorization"] for request in upstream.requests} == {"Bearer k"}
     for api in ("chat", "responses"):
         assert re.search(rf"{api} +think_less +effort none +no +5 +answered\n", out)
         assert re.search(rf"{api} +think_less +thinking.type +refused: HTTP 400, Unknown field\n", out)
         assert re.search(rf"{api} +nudge +yes +5 +stalled again\n", out)
     assert "The defaults work" in out
+
+
+@pytest.mark.parametrize(
+    ("formatted", "result"),
+    [
+        (lambda wire: wire.reply(text=f'{{"bags": {ANSWER}}}'), "no +10 +answered"),
+        (lambda wire: wire.reply(text=ANSWER), "no +10 +failed: bad_format"),
+        (lambda _: refusal("No formats here"), "no +5 +refused: HTTP 400, No formats here"),
+    ],
+)
+async def test_the_doctor_tries_a_draft_and_then_the_format(upstream, capsys, formatted, result):
+    upstream.respond = model(
+        lambda wire, body: formatted(wire) if "json_schema" in str(body) else wire.effort(body) == "none"
+    )
+    await Visit(Settings(upstream=upstream.origin), "", 256).run(None)
+    assert re.findall(rf"(\w+) +draft +{result}\n", capsys.readouterr().out) == ["chat", "responses"]
 
 
 async def test_the_doctor_advises_the_switch_that_works(upstream, capsys):

@@ -32,6 +32,12 @@ class Trial:
     answered: bool = False  # With the right answer, or with one that the cap cut short.
     thought: bool = False
     tokens: int | None = None
+    requests: int = 0
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        """A draft is never the reply, so the step that follows it belongs to its trial."""
+        return (self.step, "think_less") if self.step == "draft" else (self.step,)
 
 
 def request(api: Api, model: str, cap: int, cap_field: str) -> Json:
@@ -40,10 +46,19 @@ def request(api: Api, model: str, cap: int, cap_field: str) -> Json:
     return {"model": model, "input": QUESTION, "max_output_tokens": cap, "store": False}
 
 
+def _with_format(api: Api, body: Json) -> Json:
+    properties = {"bags": {"type": "integer"}}
+    schema = {"type": "object", "properties": properties, "required": ["bags"], "additionalProperties": False}
+    wanted = {"name": "result", "strict": True, "schema": schema}
+    if api is CHAT:
+        return body | {"response_format": {"type": "json_schema", "json_schema": wanted}}
+    return body | {"text": {"format": {"type": "json_schema", **wanted}}}
+
+
 def plan(api: Api, has_fallback: bool) -> list[Trial]:
     probe = api.request(dumps(request(api, "", 1, "max_tokens")))
     switches = {f"effort {level}": probe.effort(level) for level in EFFORTS} | {s.name: s.off for s in SWITCHES}
-    steps: list[Step] = ["nudge", "resend", "raise_cap"]
+    steps: list[Step] = ["draft", "nudge", "resend", "raise_cap"]
     if api is CHAT:
         steps.append("prefill")
     if has_fallback:
@@ -60,27 +75,29 @@ def first_attempt(api: Api, body: Json, answer: Answer, policy: Policy) -> Attem
 async def run(
     trial: Trial, body: Json, stall: Answer, fallback: str | None, post: Callable[[Api, bytes], Awaitable[Answer]]
 ) -> None:
-    steps = (trial.step,)
-    values = {"steps_after_cap": steps, "steps_after_stop": steps, "thinking_off": trial.patch}
-    policy = Policy.model_validate({**values, "max_retries": 1, "fallback_model": fallback})
-    first = first_attempt(trial.api, body, stall, policy)
-    retry, outcome = first.next, first.turn.outcome
-    if retry is None or outcome.steps != [trial.step]:
+    values = {"steps_after_cap": trial.steps, "steps_after_stop": trial.steps, "thinking_off": trial.patch}
+    policy = Policy.model_validate({**values, "max_retries": len(trial.steps), "fallback_model": fallback})
+    attempt = first_attempt(trial.api, _with_format(trial.api, body) if trial.step == "draft" else body, stall, policy)
+    outcome = attempt.turn.outcome
+    if outcome.steps != [trial.step]:
         trial.result = "not tried: there is no reasoning to carry"
         return
-    reply, content = answer = await post(trial.api, retry.body)
-    if reply.status != 200:
-        trial.result = f"refused: {complaint(reply.status, content)}"
-        return
-    _play(retry, answer)
-    reading = retry.reading
-    trial.thought = trial.step != "prefill" and reading.cause(None) is not None
-    trial.tokens = reading.tokens()[1] if reading.usage else None
+    while attempt.next:
+        attempt = attempt.next
+        trial.requests += 1
+        reply, content = answer = await post(trial.api, attempt.body)
+        if reply.status != 200:
+            trial.result = f"refused: {complaint(reply.status, content)}"
+            return
+        _play(attempt, answer)
+        reading = attempt.reading
+        trial.thought |= trial.step != "prefill" and reading.cause(None) is not None
+        trial.tokens = (trial.tokens or 0) + reading.tokens()[1] if reading.usage else None
     if outcome.result != "recovered":
         trial.result = f"failed: {outcome.reason}" if outcome.reason else "stalled again"
-    elif ANSWER in str(reading.text):
+    elif ANSWER in str(attempt.reading.text):
         trial.result, trial.answered = "answered", True
-    elif reading.spent(retry.turn.request.cap):
+    elif attempt.reading.spent(attempt.turn.request.cap):
         trial.result, trial.answered = "answered until the cap", True
     else:
         trial.result = "answered wrongly"

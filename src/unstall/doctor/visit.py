@@ -24,7 +24,7 @@ class Visit:
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._plans = {api: trials.plan(api, bool(settings.fallback_model)) for api in APIS}
         # Beside the trials: the list of models, a stall on each API, and Chat's again under the cap's other name.
-        self._most = sum(map(len, self._plans.values())) + len(APIS) + 2
+        self._most = sum(len(trial.steps) for plan in self._plans.values() for trial in plan) + len(APIS) + 2
         self._sent = 0
         self._notes: list[tuple[int, str]] = []  # Why an API gave no stall; the lowest rank says the most.
 
@@ -59,8 +59,8 @@ class Visit:
         async with self._slots, asyncio.timeout(self._settings.upstream_timeout):
             return await self._send("POST", api.path, body)
 
-    def _progress(self, line: str) -> None:
-        self._sent += 1
+    def _progress(self, line: str, requests: int = 1) -> None:
+        self._sent += requests
         print(f"[{self._sent}/{self._most}] {line}", file=sys.stderr, flush=True)
 
     def _check_key(self, answer: Answer) -> None:
@@ -115,7 +115,7 @@ class Visit:
                 await trials.run(trial, body, stall, self._settings.fallback_model, self._post)
             except (Failure, TimeoutError) as failure:
                 trial.result = f"failed: {str(failure) or 'no reply in time'}"
-            self._progress(f"{api.name} {trial.step} {trial.switch}".rstrip() + f": {trial.result}")
+            self._progress(f"{api.name} {trial.step} {trial.switch}".rstrip() + f": {trial.result}", trial.requests)
 
         await asyncio.gather(*map(one, self._plans[api]))
         return self._plans[api]
