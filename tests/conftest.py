@@ -7,7 +7,7 @@ from hypothesis import settings as hypothesis_settings
 from tests.harness.proxy import running_proxy
 from tests.harness.upstream import Upstream
 from tests.harness.wires import WIRES
-from unstall.settings import Settings
+from unstall.config.settings import Settings
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis_settings.load_profile("seeded")

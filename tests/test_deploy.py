@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from unstall.metrics import Metrics
-from unstall.sources import load
+from unstall.config.sources import load
+from unstall.telemetry.metrics import Metrics
 
 ROOT = Path(__file__).parent.parent
 DEPLOY = ROOT / "deploy"

@@ -8,10 +8,10 @@ import pytest
 from tests.harness.command import run
 from tests.harness.upstream import Reply, json_reply, refusal
 from tests.harness.wires import CHAT_JSON, RESPONSES_JSON
-from unstall.doctor.trials import ANSWER
-from unstall.doctor.visit import Visit
-from unstall.failure import UsageError
-from unstall.settings import Settings
+from unstall.commands.doctor.trials import ANSWER
+from unstall.commands.doctor.visit import Visit
+from unstall.config.errors import UsageError
+from unstall.config.settings import Settings
 
 
 def model(answers, has_responses=True):

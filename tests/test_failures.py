@@ -12,12 +12,12 @@ import respx
 from tests.harness.proxy import until
 from tests.harness.upstream import CUT, HANG, RESET, SSE, Reply, refusal
 from tests.harness.wires import CHAT, CHAT_JSON
-from unstall.app import App
-from unstall.logs import make_logger
-from unstall.server import Server, listen
-from unstall.settings import Settings
-from unstall.telemetry import Telemetry
-from unstall.upstream import Upstream
+from unstall.config.settings import Settings
+from unstall.proxy.app import App
+from unstall.proxy.server import Server, listen
+from unstall.proxy.upstream import Upstream
+from unstall.telemetry.logs import make_logger
+from unstall.telemetry.recorder import Telemetry
 
 
 async def leave(proxy, upstream, wire, requests, path=None):

@@ -13,20 +13,20 @@ from tests.harness.proxy import until
 from tests.harness.upstream import CUT, refusal
 from tests.harness.wires import CHAT, CHAT_JSON
 from tests.stress import MB, faults
-from unstall.compression import decompress, measure, zstd
 from unstall.core.carry import Carry
-from unstall.core.codec import MAX_VALUES
 from unstall.core.watch import FirstAttempt
-from unstall.downstream import Downstream
-from unstall.failure import Failure
-from unstall.response import Response
+from unstall.proxy.downstream import Downstream
+from unstall.proxy.failure import Failure
+from unstall.proxy.response import Response
+from unstall.wire.compression import decompress, measure, zstd
+from unstall.wire.json import MAX_VALUES
 
 COMPRESS = {"gzip": gzip.compress, "zstd": zstd.compress}
 
 
 @pytest.fixture(autouse=True)
 def idle_connections_close_soon(monkeypatch):
-    monkeypatch.setattr("unstall.upstream._IDLE_SECONDS", 0.2)
+    monkeypatch.setattr("unstall.proxy.upstream._IDLE_SECONDS", 0.2)
 
 
 async def test_mixed_and_faulty_turns_end_as_promised_and_leave_nothing_behind():

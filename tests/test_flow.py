@@ -11,8 +11,8 @@ import uvloop
 from tests.harness.proxy import until
 from tests.harness.upstream import CUT, SSE, Reply
 from tests.harness.wires import CHAT, DONE, chunk, event, stream
-from unstall.settings import Settings
-from unstall.upstream import Upstream
+from unstall.config.settings import Settings
+from unstall.proxy.upstream import Upstream
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "content"])

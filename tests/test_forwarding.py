@@ -13,7 +13,7 @@ import pytest
 from tests.harness.proxy import read_until
 from tests.harness.upstream import Reply, Upstream, json_reply
 from tests.harness.wires import CHAT, CHAT_JSON
-from unstall.compression import zstd
+from unstall.wire.compression import zstd
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,9 @@ from tests.harness.upstream import Reply
 from tests.harness.wires import CHAT, RESPONSES, chunk, event
 from tests.stress import targets
 from tests.stress.dry import DryRun
-from unstall.core.sse import KEEP_ALIVE
 from unstall.core.think import InlineThought
-from unstall.forwarding import watched_api
+from unstall.proxy.forwarding import watched_api
+from unstall.wire.sse import KEEP_ALIVE
 
 TEXTS = st.lists(st.sampled_from(targets.TOKENS) | st.text(max_size=3)).map(lambda words: "".join(words).encode())
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.harness.upstream import refusal
 from tests.harness.wires import CHAT, CHAT_JSON, RESPONSES_JSON
+from unstall.config.sources import load
 from unstall.core import nudge
-from unstall.sources import load
 
 CONFIG = Path(__file__).parent.parent / "config"
 

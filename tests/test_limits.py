@@ -12,7 +12,7 @@ import pytest
 from tests.harness.proxy import read_until, until
 from tests.harness.upstream import CUT, HANG, RESET, Reply, refusal
 from tests.harness.wires import CHAT, CHAT_JSON, chunk, stream
-from unstall.compression import zstd
+from unstall.wire.compression import zstd
 
 LONG = " ".join(f"thought{n}" for n in range(3000))
 

@@ -9,10 +9,10 @@ import pytest
 from tests.harness.command import serving
 from tests.harness.upstream import CUT, Reply, refusal
 from tests.harness.wires import CHAT, WIRES
+from unstall.config.settings import Settings
 from unstall.core.outcome import Outcome
-from unstall.logs import make_logger
-from unstall.settings import Settings
-from unstall.telemetry import Telemetry
+from unstall.telemetry.logs import make_logger
+from unstall.telemetry.recorder import Telemetry
 
 
 async def test_a_recovered_turn_is_one_line_with_its_cost(upstream, proxy):

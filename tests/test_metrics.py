@@ -6,7 +6,7 @@ from tests.harness.proxy import until
 from tests.harness.upstream import HANG, Reply, refusal
 from tests.harness.wires import CHAT, CHAT_JSON
 from unstall.core.outcome import Outcome
-from unstall.metrics import MAX_MODELS, Metrics
+from unstall.telemetry.metrics import MAX_MODELS, Metrics
 
 
 def parse(text):
@@ -81,7 +81,7 @@ async def test_a_retry_that_the_client_left_is_unmetered_rather_than_free(proxy,
 
 
 async def test_a_retry_that_was_never_sent_leaves_the_bill_as_it_was(serve, upstream, monkeypatch):
-    monkeypatch.setattr("unstall.driver.UNSTREAMED_SECONDS", 0)
+    monkeypatch.setattr("unstall.proxy.driver.UNSTREAMED_SECONDS", 0)
     proxy = await serve()
     upstream.script(CHAT_JSON.reply("hm", usage=(100, 7)))
     report = (await proxy.ask(CHAT_JSON)).json()["unstall"]

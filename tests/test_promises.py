@@ -193,7 +193,7 @@ async def test_6_the_recovery_timeout_ends_at_the_commit(streamed, upstream, ser
 
 
 async def test_6_a_recovery_that_is_not_streamed_gives_up_before_the_sdks_do(wire, upstream, proxy, monkeypatch):
-    monkeypatch.setattr("unstall.driver.UNSTREAMED_SECONDS", 0)
+    monkeypatch.setattr("unstall.proxy.driver.UNSTREAMED_SECONDS", 0)
     upstream.script(wire.reply("Hm."), wire.reply(text="42"))
     seen = wire.read(await proxy.ask(wire))
     assert (seen.text, seen.unstall["attempts"]) == (("42", 2) if wire.streamed else ("", 1))

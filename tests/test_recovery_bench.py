@@ -218,7 +218,7 @@ def test_targets_hold_exactly_up_to_their_limits(right, tokens, missed):
     scores |= {"carry": scored(28, 400), "ceiling": scored(40, 900), "defaults": scored(right, tokens)}
     failed = [target.wanted for target in targets(scores) if not target.holds]
     assert len(failed) == len(missed)
-    assert all(map(str.startswith, failed, missed))
+    assert all(map(str.startswith, failed, missed, strict=True))
 
 
 def test_a_whole_run_gives_every_strategy_the_same_stalls(bench, model, results, capsys, monkeypatch):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from unstall.failure import UsageError
-from unstall.settings import Settings
-from unstall.sources import load
+from unstall.config.errors import UsageError
+from unstall.config.settings import Settings
+from unstall.config.sources import load
 
 URL = "http://127.0.0.1:8000/v1"
 

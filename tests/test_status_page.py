@@ -7,9 +7,9 @@ from tests.harness.browser import chromium, new_tab
 from tests.harness.upstream import Reply, refusal
 from tests.harness.wires import CHAT, CHAT_JSON, RESPONSES
 from unstall.core.outcome import Outcome
-from unstall.metrics import MAX_MODELS, Metrics
-from unstall.status import page
-from unstall.status.history import LATEST_STALLS, MINUTES, History
+from unstall.telemetry.metrics import MAX_MODELS, Metrics
+from unstall.telemetry.status import page
+from unstall.telemetry.status.history import LATEST_STALLS, MINUTES, History
 
 ODD_NAMES = {
     '"><img src=x onerror="document.title=1"><script>document.title=2</script>': None,

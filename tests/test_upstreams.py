@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness.upstream import json_reply, refusal
 from tests.harness.wires import CHAT, CHAT_JSON, DONE, RESPONSES, RESPONSES_JSON, chunk, stream
-from unstall import sources
+from unstall.config import sources
 
 PAGE = Path(__file__).parent.parent / "docs" / "upstreams.md"
 

@@ -59,5 +59,5 @@ async def _healthy(session: aiohttp.ClientSession, origin: str) -> bool:
     try:
         async with session.get(f"{origin}/healthz", timeout=aiohttp.ClientTimeout(total=5)) as response:
             return response.status == 200
-    except (aiohttp.ClientError, TimeoutError):
+    except aiohttp.ClientError, TimeoutError:
         return False

@@ -63,7 +63,7 @@ class Results:
         for number, line in enumerate(data[: self._intact].splitlines(), 1):
             try:
                 self._load(json.loads(line), first=number == 1)
-            except (ValueError, KeyError, TypeError):
+            except ValueError, KeyError, TypeError:
                 raise BenchError(f"line {number} of {path} is not a result; name another with --results") from None
 
     def add(self, record: FirstAttempt | Trial) -> None:

@@ -36,7 +36,7 @@ class Workload:
     seconds: float = 0.3  # a connection sends one request, then more until this time is up
     ramp: float = 0  # the connections start evenly over this time
     pause: float = 0  # before each request
-    beside: "Workload | None" = None  # runs at the same time: checked, not timed
+    beside: Workload | None = None  # runs at the same time: checked, not timed
 
     peers: tuple[str, ...] = FAST_PEERS
     chat_only: tuple[str, ...] = ()  # peers that sit out the Responses twin, to keep the run short

@@ -9,11 +9,11 @@ import os
 import sys
 from importlib.metadata import version
 
+from unstall.config.errors import UsageError
+from unstall.config.settings import Settings
+from unstall.config.sources import load
 from unstall.core.request import PROBE_TOKENS
 from unstall.core.values import bare
-from unstall.failure import UsageError
-from unstall.settings import Settings
-from unstall.sources import load
 
 
 def main() -> None:
@@ -70,9 +70,9 @@ def _parser() -> argparse.ArgumentParser:
 def _serve(**flags: str | None) -> None:
     settings = load(flags)
 
-    from unstall.app import App
-    from unstall.logs import LibraryLogs
-    from unstall.server import ProxyServer
+    from unstall.proxy.app import App
+    from unstall.proxy.server import ProxyServer
+    from unstall.telemetry.logs import LibraryLogs
 
     _allow_many_sockets()
     app = App(settings)
@@ -90,7 +90,7 @@ def _serve(**flags: str | None) -> None:
 
 
 def _demo(serve: bool, port: int) -> None:
-    from unstall.demo.show import demo
+    from unstall.commands.demo.show import demo
 
     if not 0 <= port <= 65535:
         raise UsageError("--port: should be from 0 to 65535")
@@ -98,7 +98,7 @@ def _demo(serve: bool, port: int) -> None:
 
 
 def _doctor(model: str | None, api_key: str | None, cap: int, **flags: str | None) -> None:
-    from unstall.doctor.visit import Visit
+    from unstall.commands.doctor.visit import Visit
 
     if cap <= PROBE_TOKENS:
         raise UsageError(f"--cap: should be above {PROBE_TOKENS}; unstall takes a smaller cap for a probe")

@@ -9,9 +9,9 @@ from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
-from unstall.failure import UsageError
-from unstall.settings import Settings
-from unstall.sources import load
+from unstall.config.errors import UsageError
+from unstall.config.settings import Settings
+from unstall.config.sources import load
 
 
 def check(pid: str) -> None:

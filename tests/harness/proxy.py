@@ -7,11 +7,11 @@ import json
 
 import httpx
 
-from unstall.app import App
-from unstall.logs import make_logger
-from unstall.server import ProxyServer
-from unstall.settings import Settings
-from unstall.telemetry import Telemetry
+from unstall.config.settings import Settings
+from unstall.proxy.app import App
+from unstall.proxy.server import ProxyServer
+from unstall.telemetry.logs import make_logger
+from unstall.telemetry.recorder import Telemetry
 
 
 class Proxy:

@@ -13,7 +13,7 @@ from tests.stress import MB, Report
 from tests.stress.process import serving
 from tests.stress.stories import ORDERLY, Turn
 from tests.stress.traffic import running_traffic
-from unstall.compression import zstd
+from unstall.wire.compression import zstd
 
 ENDLESS = 256 * MB  # Four times the most that a turn may hold.
 DEEP = b'{"a":' * MB + b"1" + b"}" * MB

@@ -5,17 +5,17 @@ import json
 from functools import cache, partial
 
 from tests.stress.client import Got
+from unstall.config.settings import Settings
 from unstall.core.outcome import Outcome
 from unstall.core.request import read_head
 from unstall.core.turn import Turn
-from unstall.downstream import Downstream
-from unstall.driver import Driver
-from unstall.failure import Failure
-from unstall.forwarding import watched_api
-from unstall.incoming import Budget, Share
-from unstall.response import Response
-from unstall.settings import Settings
-from unstall.upstream import Line
+from unstall.proxy.downstream import Downstream
+from unstall.proxy.driver import Driver
+from unstall.proxy.failure import Failure
+from unstall.proxy.forwarding import watched_api
+from unstall.proxy.incoming import Budget, Share
+from unstall.proxy.response import Response
+from unstall.proxy.upstream import Line
 
 _STORED = b'{"output": [{"type": "function_call", "name": "run", "arguments": "{}"}]}'
 

@@ -11,7 +11,7 @@ from tests.stress import Report
 from tests.stress.process import eventually
 from tests.stress.stories import MODELS, make_turn
 from tests.stress.traffic import running_traffic
-from unstall.settings import Settings
+from unstall.config.settings import Settings
 
 
 async def run(turns=10_000, concurrency=2_000, seed=1, keep_alive=2.0, timeout=300.0, settle=60.0):

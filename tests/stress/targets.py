@@ -7,13 +7,13 @@ import re
 from tests.harness.wires import NUDGES
 from tests.stress.cases import Case, Choices
 from tests.stress.dry import DryRun
-from unstall.core import sse
 from unstall.core.api import APIS
 from unstall.core.carry import Carry
-from unstall.core.codec import MALFORMED, dig, loads
 from unstall.core.recovery import MAX_STEP_DOWNS
 from unstall.core.splice import EXHAUSTED_ERROR
 from unstall.core.think import InlineThought
+from unstall.wire import sse
+from unstall.wire.json import MALFORMED, dig, loads
 
 TOKENS = (
     *("\n", "\r", "\r\n", "\n\n", " ", "data:", "data: ", ":", "[DONE]", "{}", "x", "\u2028", "\ufeff"),

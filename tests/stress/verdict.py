@@ -6,7 +6,7 @@ import re
 
 from tests.harness.wires import NUDGES
 from tests.stress.client import Got
-from unstall.core.sse import KEEP_ALIVE
+from unstall.wire.sse import KEEP_ALIVE
 
 _MARK = re.compile(rb"mark\d+x")
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from unstall.core.chat.read import ChatReading
-from unstall.core.chat.retry import ChatRequest
-from unstall.core.chat.splice import ChatSplice
+from unstall.apis.chat.read import ChatReading
+from unstall.apis.chat.retry import ChatRequest
+from unstall.apis.chat.splice import ChatSplice
+from unstall.apis.responses.read import ResponsesReading
+from unstall.apis.responses.retry import ResponsesRequest
+from unstall.apis.responses.splice import ResponsesSplice
 from unstall.core.reading import Reading
 from unstall.core.request import Request
-from unstall.core.responses.read import ResponsesReading
-from unstall.core.responses.retry import ResponsesRequest
-from unstall.core.responses.splice import ResponsesSplice
 from unstall.core.splice import Splice
 
 

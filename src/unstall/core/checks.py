@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from unstall.core.codec import MALFORMED, Json, dig, loads
 from unstall.core.policy import matches
 from unstall.core.reading import Call, Reading
 from unstall.core.request import Request
+from unstall.wire.json import MALFORMED, Json, dig, loads
 
 # The ways in which models write a call as text. Each captures the tool's name.
 _WRITTEN_CALLS = tuple(

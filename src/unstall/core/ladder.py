@@ -4,14 +4,14 @@ import re
 from collections import Counter
 from typing import Literal
 
+from unstall.apis.chat.retry import CONTINUE_FINAL_MESSAGE, ChatRequest
+from unstall.apis.responses.retry import ResponsesRequest
 from unstall.core import nudge, switches
 from unstall.core.carry import Carry, breaks_off, defused, trimmed, without_last_fragment
-from unstall.core.chat.retry import CONTINUE_FINAL_MESSAGE, ChatRequest
-from unstall.core.codec import Json, dig, merge
 from unstall.core.policy import Policy, Step
 from unstall.core.reading import Cause, Reading
 from unstall.core.request import Request
-from unstall.core.responses.retry import ResponsesRequest
+from unstall.wire.json import Json, dig, merge
 
 Rung = Step | Literal["think_low"]  # `think_less` at effort `low`.
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from unstall.core.codec import Json, dig
 from unstall.core.reading import Cause, Reading
+from unstall.wire.json import Json, dig
 
 Result = Literal[
     "healthy",  # Attempt 1 had text or a tool call.

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Final, Literal, NamedTuple
 
-from unstall.core import sse
-from unstall.core.codec import MALFORMED, Json, Text, dig, dumps, loads, overhead
 from unstall.core.think import InlineThought
+from unstall.wire import sse
+from unstall.wire.json import MALFORMED, Json, Text, dig, dumps, loads, overhead
 
 Cause = Literal["stop", "cap"]
 
@@ -23,7 +23,7 @@ class Call(NamedTuple):
     is_json: bool = True
 
     @classmethod
-    def of(cls, name: Any, arguments: Any) -> "Call":
+    def of(cls, name: Any, arguments: Any) -> Call:
         """A function call. Some upstreams and clients give its arguments as an object, not as JSON text."""
         if arguments is not None and not isinstance(arguments, str):
             arguments = dumps(arguments).decode()

@@ -1,13 +1,14 @@
 """From a stall to one reply: the retries, each held until it commits."""
 
-from unstall.core import checks, sse
-from unstall.core.codec import MALFORMED, dumps, loads, merge, overhead
+from unstall.core import checks
 from unstall.core.ladder import Ladder
 from unstall.core.outcome import Result
 from unstall.core.reading import COMMIT, Cause
 from unstall.core.splice import EXHAUSTED_ERROR
 from unstall.core.turn import Attempt, Reply
 from unstall.core.usage import shown_usage
+from unstall.wire import sse
+from unstall.wire.json import MALFORMED, dumps, loads, merge, overhead
 
 MAX_STEP_DOWNS = 4
 _BAD_REQUEST = (400, 422)

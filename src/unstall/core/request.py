@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from unstall.core.codec import MALFORMED, Json, dig, loads
 from unstall.core.reading import Call
+from unstall.wire.json import MALFORMED, Json, dig, loads
 
 # A caller with a cap this small wants to know that the model is there, not what it has to say.
 PROBE_TOKENS = 64

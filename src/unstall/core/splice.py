@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from unstall.core.codec import Json, error
+from unstall.wire.json import Json, error
 
 # No word here may suggest a time-out, an overload or a 5xx: pi and opencode would retry.
 EXHAUSTED_ERROR = error(

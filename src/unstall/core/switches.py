@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from unstall.core.codec import Json, dig, merge
 from unstall.core.request import Request
+from unstall.wire.json import Json, dig, merge
 
 
 class Switch(NamedTuple):

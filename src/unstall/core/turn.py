@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from unstall.core import sse
+from unstall.apis.responses.read import call_of
 from unstall.core.api import Api
-from unstall.core.codec import Json
 from unstall.core.outcome import Outcome
 from unstall.core.policy import Policy
 from unstall.core.reading import Call
 from unstall.core.request import Head, Request
-from unstall.core.responses.read import call_of
+from unstall.wire import sse
+from unstall.wire.json import Json
 
 
 class Reply(NamedTuple):

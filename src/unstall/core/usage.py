@@ -5,8 +5,8 @@ Agents read the total as the size of their context, so it counts attempt 1's inp
 
 from typing import Any
 
-from unstall.core.codec import Json
 from unstall.core.reading import Reading
+from unstall.wire.json import Json
 
 
 def shown_usage(first: Reading, winner: Reading, teed: bool, cost: float) -> Json | None:

@@ -50,7 +50,7 @@ def _patch(value: Any) -> Any:
     try:
         # The round trip refuses what only TOML has, such as dates.
         return json.loads(bare(value) if isinstance(value, str) else json.dumps(value))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise ValueError('must be a JSON object, such as {"enable_thinking": false}') from None
 
 

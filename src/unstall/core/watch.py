@@ -1,13 +1,13 @@
 """Attempt 1: passed to the client byte for byte, except for an ending that turns out to be a stall's."""
 
-from unstall.core import sse
+from unstall.apis.responses.repair import repaired
 from unstall.core.api import RESPONSES
-from unstall.core.codec import MALFORMED, dumps, loads
 from unstall.core.policy import matches
 from unstall.core.reading import COMMIT, HOLD, NEUTRAL, START, Cause
 from unstall.core.recovery import Recovery
-from unstall.core.responses.repair import repaired
 from unstall.core.turn import Attempt, Reply, Turn
+from unstall.wire import sse
+from unstall.wire.json import MALFORMED, dumps, loads
 
 
 class FirstAttempt(Attempt):

@@ -1,0 +1,72 @@
+"""A Chat Completions request, and the retries built from it."""
+
+from typing import ClassVar
+
+from unstall.apis.chat.read import call_of
+from unstall.core.request import Request
+from unstall.wire.json import Json, dig
+
+# How vLLM and SGLang are told to continue the last message.
+CONTINUE_FINAL_MESSAGE: Json = {"continue_final_message": True, "add_generation_prompt": False}
+
+
+class ChatRequest(Request):
+    HISTORY = "messages"
+    CAP_FIELDS = ("max_completion_tokens", "max_tokens")
+    NO_FORMAT: ClassVar[Json] = {"response_format": None}
+
+    def __init__(self, raw: bytes) -> None:
+        super().__init__(raw)
+        body, messages = self.body, self._history
+        tools = body.get("tools") or [{"function": function} for function in body.get("functions") or ()]
+        choice = body.get("tool_choice") or body.get("function_call")
+        self.has_tools = bool(tools)
+        if choice != "none":
+            self.tool_names = [name for tool in tools if (name := _name(tool))]
+        if choice in ("required", "any") or dig(choice, "allowed_tools", "mode") == "required":
+            self.forced_tool = ""
+        else:
+            self.forced_tool = _name(choice) or dig(choice, "name")
+        wanted = body.get("response_format")
+        self._set_format(dig(wanted, "type"), dig(wanted, "json_schema", "schema"))
+
+        said = [message for message in messages if message.get("role") == "assistant"]
+        last = said[-1] if said else {}
+        calls = last.get("tool_calls") or ([{"function": last["function_call"]}] if last.get("function_call") else [])
+        self.last_round = [call_of(call) for call in calls]
+        self._set_question(messages[-1])
+        self.after_tool = messages[-1].get("role") in ("tool", "function")
+        # DeepSeek and Moonshot demand the field on every assistant message; Groq and Mistral refuse it.
+        self.wants_reasoning_content = any("reasoning_content" in message for message in said)
+        if body.get("n") not in (None, 1):
+            self.exemption = "several_choices"
+        elif messages[-1].get("role") == "assistant":
+            self.exemption = "prefill"
+
+    def effort(self, level: str) -> Json:
+        # OpenRouter's form, when the client uses it: a request with both is refused.
+        if isinstance(self.body.get("reasoning"), dict):
+            return {"reasoning": {"effort": level, "enabled": None, "max_tokens": None}, "reasoning_effort": None}
+        return {"reasoning_effort": level}
+
+    def continued(self, exchanges: list[tuple[str, str]]) -> Json:
+        messages = self._take_history()
+        for said, answer in exchanges:
+            messages += [self._assistant(said), {"role": "user", "content": answer}]
+        return {**self.body, "messages": messages}
+
+    def prefilled(self, exchanges: list[tuple[str, str]], reasoning: str, *, partial: bool) -> Json:
+        body = self.continued(exchanges)
+        # DeepSeek and Mistral know `prefix`; Moonshot and DashScope know `partial`.
+        flags = {"prefix": True, "partial": True} if partial else {"prefix": True}
+        body["messages"].append(self._assistant(f"<think>\n{reasoning}\n</think>\n\n") | flags)
+        return body
+
+    def _assistant(self, text: str) -> Json:
+        message = {"role": "assistant", "content": text}
+        return {**message, "reasoning_content": ""} if self.wants_reasoning_content else message
+
+
+def _name(tool: object) -> str | None:
+    name: str | None = dig(tool, "function", "name") or dig(tool, "custom", "name")
+    return name

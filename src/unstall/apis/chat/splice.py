@@ -1,0 +1,133 @@
+"""One Chat Completions reply from two attempts.
+
+The client sees attempt 1's id, one role, one finish and one usage. The attempts' reasoning is parted by a blank line.
+Inline thinking stays one leading, closed block: the winner's own is dropped when attempt 1's was shown.
+"""
+
+from typing import Any
+
+from unstall.apis.chat.read import REASONING_FIELDS, REASONING_TEXT, ChatReading
+from unstall.core.splice import Splice, is_anthropic
+from unstall.core.think import InlineThought
+from unstall.wire import sse
+from unstall.wire.json import Json, dig
+
+
+class ChatSplice(Splice):
+    def __init__(self, first: ChatReading, held: list[bytes], teed: bool) -> None:
+        super().__init__(held, teed)
+        self._first = first
+        self._identity = {key: value for key, value in (("id", first.id), ("created", first.created)) if value}
+        self._has_role = False
+        self._unparted = set(REASONING_TEXT) if teed and first.reasoning() else set()
+        self._inline = InlineThought()
+        self._ending: list[Json] = []
+
+    def keep_alive(self) -> bytes:
+        return sse.KEEP_ALIVE
+
+    def begin(self, winner: Any) -> bytes:
+        if not self.teed:
+            return b""
+        chunks = [data for raw in self.held if (data := sse.payload(raw)) and data.get("choices")]
+        deltas = [chunk["choices"][0].get("delta") or {} for chunk in chunks]
+        inline = self._first.inline
+        # The last of the reasoning may have shared a chunk with the finish.
+        kept = {*REASONING_FIELDS, "content"} if inline.closer else REASONING_FIELDS
+        owed = [{key: value for key, value in delta.items() if value and key in kept} for delta in deltas]
+        if inline.inside:
+            owed.append({"content": inline.closer})
+        if self._first.roles > sum(bool(delta.get("role")) for delta in deltas):
+            self._has_role = True
+        elif any(owed):
+            owed.insert(0, {"role": "assistant"})
+            self._has_role = True
+        envelope = {key: chunks[-1][key] for key in ("object", "model") if key in chunks[-1]} | self._identity
+        return b"".join(
+            sse.encode({**envelope, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]})
+            for delta in owed
+            if delta
+        )
+
+    def event(self, data: Json) -> bytes:
+        if data is sse.DONE:
+            self._ending.append(data)
+            return b""
+        self._rewrite(data, "delta")
+        if self._ending or _finishes(data):
+            self._ending.append(data)
+            return b""
+        data.pop("usage", None)  # A running count, which the final one replaces.
+        return sse.encode(data)
+
+    def finish(self, usage: Json | None, report: Json) -> bytes:
+        chunks = [data for data in self._ending if data is not sse.DONE]
+        if not chunks:
+            return b""  # Without a finish, `[DONE]` would pass a broken reply off as whole.
+        chunks[0]["unstall"] = report
+        for chunk in chunks[1:]:
+            for choice in chunk.get("choices") or ():
+                choice["finish_reason"] = None  # OpenRouter repeats it with the usage.
+        counted = [chunk for chunk in chunks if chunk.pop("usage", None)]
+        if usage:
+            (counted or chunks)[-1]["usage"] = usage
+        return b"".join(map(sse.encode, self._ending))
+
+    def body(self, data: Json) -> Json:
+        self._rewrite(data, "message")
+        return data
+
+    def give_up(self, report: Json) -> bytes:
+        events = list(self.held)
+        for position, raw in enumerate(events):
+            if (data := sse.payload(raw)) and _finishes(data):
+                events[position] = sse.encode({**data, "unstall": report})
+                break
+        return b"".join(events)
+
+    def fail(self, problem: Json, report: Json) -> bytes:
+        return sse.encode({"error": problem, "unstall": report})
+
+    def _rewrite(self, data: Json, field: str) -> None:
+        if "choices" in data:
+            data.update(self._identity)
+        for choice in data.get("choices") or ():
+            delta = choice.get(field) or {}
+            if self._has_role:
+                delta.pop("role", None)
+            self._has_role = self._has_role or bool(delta.get("role"))
+            self._rewrite_reasoning(delta)
+            if self.echoes or (self.teed and self._first.inline.closer):
+                self._drop_inline(delta, last=bool(choice.get("finish_reason")))
+                if delta:  # It may have been empty, and so not the choice's own.
+                    choice[field] = delta
+
+    def _rewrite_reasoning(self, delta: Json) -> None:
+        if self.echoes:
+            for field in REASONING_FIELDS:
+                delta.pop(field, None)
+        for field in [field for field in self._unparted if delta.get(field)]:
+            delta[field] = "\n\n" + delta[field]
+            self._unparted.remove(field)
+        if self.nudged:
+            delta.pop("thinking_blocks", None)
+            if dig(delta, "provider_specific_fields", "thinking_blocks"):
+                del delta["provider_specific_fields"]["thinking_blocks"]
+        if details := delta.get("reasoning_details"):
+            details[:] = [block for block in details if not (self.nudged and is_anthropic(block))]
+            for block in details:
+                if self.teed and "index" in block:  # Clients join the blocks of one index.
+                    block["index"] += self._first.details
+            if not details:
+                del delta["reasoning_details"]
+
+    def _drop_inline(self, delta: Json, last: bool) -> None:
+        content = delta.get("content") or ""
+        if isinstance(content, str):
+            visible = self._inline.feed(content)[1] + (self._inline.flush() if last else "")
+            if content or visible:
+                delta["content"] = visible
+
+
+def _finishes(data: Json) -> bool:
+    return any(choice.get("finish_reason") for choice in data.get("choices") or ())

@@ -1,0 +1,142 @@
+"""Reading a Responses reply. A whole body is read like a terminal event that nothing came before."""
+
+from typing import Any
+
+from unstall.apis.responses import items
+from unstall.apis.responses.items import Item, Items
+from unstall.core.reading import HOLD, NEUTRAL, START, THOUGHT, Call, Reading
+from unstall.wire.json import Json, dig
+
+# Events under `response.` that carry no output. Any other that we do not know is output.
+_METADATA = frozenset({"response.metadata", "response.keep_alive"})
+# Where the calls that a client runs keep their arguments, by the type of the item.
+_ARGUMENTS = ("arguments", "action", "actions", "operation")
+
+
+class ResponsesReading(Reading):
+    INPUT_TOKENS = "input_tokens"
+    OUTPUT_TOKENS = "output_tokens"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.items = Items()
+        self.events = 0
+        self.opening: Json = {}  # The response as `response.created` gave it.
+        self.response: Json = {}  # The response as it ended.
+
+    def calls(self) -> list[Call]:
+        return [call for item in self.items if (call := call_of(item.whole()))]
+
+    def reasoning(self) -> str:
+        thoughts = [item.text("content") or item.text("summary") for item in self.items if item.type == "reasoning"]
+        return "\n\n".join(filter(None, [*thoughts, super().reasoning()]))
+
+    def _body(self, data: Json) -> None:
+        self._terminal(data, None)
+
+    def _event(self, data: Json) -> int:
+        kind = data.get("type") or ""
+        self.events += 1
+        if kind == "error" or data.get("error"):
+            self.trouble = "error"
+        elif kind in items.OPENING:
+            if not self.opening:
+                self.opening, self.stored = data["response"], data["response"].get("store")
+                self._keeps = True
+                return START
+        elif kind in items.TERMINAL:
+            self._terminal(data["response"], kind.removeprefix("response."))
+        elif kind.startswith("response.") and kind not in _METADATA:
+            meaning = self._item_event(kind, data, self.items.track(data))
+            self._keeps, self.items.grew = self.items.grew, False
+            return meaning
+        return NEUTRAL
+
+    def _item_event(self, kind: str, data: Json, item: Item | None) -> int:
+        if item is None:
+            self.output = self.output or "other_output"
+        elif family := items.DELTAS.get(kind):
+            self.size += len(data["delta"])
+            return self._delta(item, family[2], data["delta"])
+        elif kind in (items.ITEM_ADDED, items.ITEM_DONE):
+            shown = self._whole(item, data["item"])
+            return THOUGHT if item.type == "reasoning" and kind == items.ITEM_ADDED else shown
+        elif kind in items.PART_EVENTS:
+            return self._part(
+                item, "summary" if "summary" in kind else "content", items.position_of(data), data["part"]
+            )
+        elif (family := items.TEXT_DONE.get(kind)) and family[2]:
+            part = {"type": family[2], "text": data.get("text")}
+            return self._part(item, family[1], items.position_of(data), part)
+        elif item.type != "reasoning":
+            self.output = self.output or "other_output"
+        return NEUTRAL
+
+    def _delta(self, item: Item, part: str, piece: str) -> int:
+        if item.type == "reasoning":
+            self.thought = True
+            return THOUGHT if piece else NEUTRAL
+        if part == "output_text":
+            return self._content(piece)
+        if part == "refusal":
+            self.trouble = "refusal"
+        else:
+            self.output = self.output or ("other_output" if part else "tool_call")
+        return HOLD
+
+    def _part(self, item: Item, field: str, position: int, part: Json) -> int:
+        """A part that is given whole. Whatever of its text no delta has brought counts as one."""
+        kind = "output_text" if part["type"] == "text" and item.type == "message" else part["type"]
+        text, whole = self.items.text(item, (field, position, kind)), part.get("text") or ""
+        # Decoding a long text for every short event would take quadratic time, and only its being blank then matters.
+        seen = str(text) if len(text) <= (enough := 6 * len(whole) + 256) else text[:enough].decode("latin-1")
+        news = whole[len(seen) :] if whole.startswith(seen) else "" if seen.strip() else whole
+        text.add(news)
+        self.size += len(news)
+        shown = self._delta(item, kind, news)
+        # The events that close a part must not release an empty message item that came before them.
+        return shown if news else HOLD if item.type == "message" else NEUTRAL
+
+    def _whole(self, item: Item, snapshot: Json) -> int:
+        if item.type not in ("message", "reasoning"):
+            hosted = call_of(snapshot) is None
+            self.output = "other_output" if hosted else self.output or "tool_call"
+            return HOLD
+        self.thought = self.thought or item.type == "reasoning"
+        for field in ("summary", "content"):
+            for position, part in enumerate(snapshot.get(field) or ()):
+                self._part(item, field, position, part)
+        return HOLD if item.type == "message" else NEUTRAL
+
+    def _terminal(self, response: Json, status: str | None) -> None:
+        self.response, self.done, self._keeps = response, True, True
+        self.usage = dict(response["usage"]) if response.get("usage") else None
+        if self.stored is None:
+            self.stored = response.get("store")
+        for item, snapshot in self.items.settle(response.get("output") or []):
+            self._whole(item, snapshot)
+        status = response.get("status") or status
+        reason = dig(response, "incomplete_details", "reason")
+        if status == "failed" or response.get("error"):
+            self.trouble = "error"
+        elif status == "completed":
+            self._end("stop")
+            if response.get("end_turn") is False and not self.output:
+                self.trouble = "end_turn"
+        elif status == "incomplete" and reason == "max_output_tokens":
+            self._end("cap")
+        elif status in ("queued", "in_progress"):
+            self.trouble = "background"
+        else:
+            self.trouble = "filter" if reason == "content_filter" else "unknown_finish"
+
+
+def call_of(item: Any) -> Call | None:
+    """The call that an item asks the client to run. A hosted tool's has no `call_id`."""
+    kind = str(item.get("type"))
+    if kind == "custom_tool_call":
+        return Call(item.get("name") or "", item.get("input") or "", is_json=False)
+    if kind == "function_call" or (kind.endswith("_call") and item.get("call_id")):
+        name = item.get("name") if kind == "function_call" else kind.removesuffix("_call")
+        return Call.of(name, next((item[key] for key in _ARGUMENTS if key in item), None))
+    return None

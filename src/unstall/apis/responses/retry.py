@@ -1,0 +1,88 @@
+"""A Responses request, and the retries built from it."""
+
+from typing import ClassVar
+
+from unstall.apis.responses.items import part_of
+from unstall.apis.responses.read import call_of
+from unstall.core.reading import Call
+from unstall.core.request import Request
+from unstall.wire.json import Json, dig
+
+
+class ResponsesRequest(Request):
+    HISTORY = "input"
+    CAP_FIELDS = ("max_output_tokens",)
+    NO_FORMAT: ClassVar[Json] = {"text": {"format": None}}
+
+    def __init__(self, raw: bytes) -> None:
+        super().__init__(raw)
+        body, items = self.body, _items(self._history)
+        # Codex declares some tools in input items.
+        tools = [tool for holder in (body, *items) for tool in holder.get("tools") or ()]
+        choice = body.get("tool_choice")
+        self.has_tools = bool(tools) or bool(body.get("prompt"))  # A stored prompt can bring tools of its own.
+        if choice != "none":
+            self.tool_names = [
+                name for tool in tools for each in tool.get("tools") or [tool] if (name := each.get("name"))
+            ]
+        if choice == "required" or (isinstance(choice, dict) and choice.get("mode") != "auto"):
+            self.forced_tool = dig(choice, "name") if dig(choice, "type") in ("function", "custom") else ""
+        self._set_format(dig(body, "text", "format", "type"), dig(body, "text", "format", "schema"))
+        self._set_question(items[-1] if items else {})
+        self.after_tool = bool(items) and _is_result(items[-1])
+        self.last_round = _last_round(items)
+        self.exemption = _exemption(body, items) or self.exemption
+
+    def effort(self, level: str) -> Json:
+        return {"reasoning": {"effort": level, "enabled": None, "max_tokens": None}}
+
+    def continued(self, exchanges: list[tuple[str, str]]) -> Json:
+        history = self._take_history()
+        for said, answer in exchanges:
+            assistant = {"type": "message", "role": "assistant", "content": [part_of("output_text", said)]}
+            history = [*_items(history), assistant, _user(answer)]
+        return dict(self.body) if history is None else {**self.body, "input": history}
+
+    def instructed(self, lines: list[str]) -> Json:
+        """The request with `lines` at the end of its instructions, which no later turn inherits."""
+        instructions = "\n\n".join(filter(None, [self.body.get("instructions"), *lines]))
+        return {**self.continued([]), "instructions": instructions}
+
+
+def _items(given: str | list[Json] | None) -> list[Json]:
+    return [_user(given)] if isinstance(given, str) else given or []
+
+
+def _exemption(body: Json, items: list[Json]) -> str | None:
+    for field in ("background", "conversation"):
+        if body.get(field):
+            return field
+    if body.get("generate") is False or dig(body, "prompt_cache_options", "prewarm"):
+        return "prewarm"
+    if any(item.get("type") == "compaction_trigger" for item in items):
+        return "compaction"
+    return "prefill" if items and items[-1].get("role") == "assistant" else None
+
+
+def _last_round(items: list[Json]) -> list[Call] | None:
+    calls: list[Call] = []
+    answered: set[str | None] = set()  # The ids of the round's results, as long as their calls are not found.
+    for item in reversed(items):
+        if call := call_of(item):
+            calls.append(call)
+            answered -= {item.get("call_id"), None}
+        elif calls and (_is_result(item) or item.get("role") == "user"):
+            break
+        elif _is_result(item):
+            answered.add(item.get("call_id"))
+        elif item.get("role") == "assistant" and not answered:
+            break
+    return None if answered else calls
+
+
+def _user(text: str) -> Json:
+    return {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
+
+
+def _is_result(item: Json) -> bool:
+    return str(item.get("type")).endswith("_output")

@@ -1,0 +1,35 @@
+"""The ASGI application: our own endpoints go to FastAPI, and everything else straight to an `Exchange`."""
+
+from starlette.types import Receive, Scope, Send
+
+from unstall.config.settings import Settings
+from unstall.proxy import admin
+from unstall.proxy.exchange import Exchange, Proxy
+from unstall.proxy.forwarding import Routes
+from unstall.proxy.incoming import Budget
+from unstall.proxy.upstream import Upstream
+from unstall.telemetry.logs import make_logger
+from unstall.telemetry.recorder import Telemetry
+
+
+class App:
+    def __init__(
+        self, settings: Settings, upstream: Upstream | None = None, telemetry: Telemetry | None = None
+    ) -> None:
+        telemetry = telemetry or Telemetry(make_logger(settings))
+        budget = Budget(settings.max_held_total_bytes)
+        self.proxy = Proxy(settings, Routes(settings.upstream), upstream or Upstream(settings), telemetry, budget)
+        self.ready = True
+        self.admin_port = settings.admin_port  # The server puts the real one here when it is 0.
+        self._admin = admin.make_admin(self.proxy, lambda: self.ready)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or self._is_ours(scope):
+            await self._admin(scope, receive, send)
+        else:
+            await Exchange(self.proxy, scope, receive, send).run()
+
+    def _is_ours(self, scope: Scope) -> bool:
+        if self.admin_port is None:
+            return scope["path"] in admin.PATHS
+        return bool(scope["server"][1] == self.admin_port)

@@ -1,0 +1,127 @@
+"""The client's side of one exchange: its body, its leaving, our writes and our keep-alives."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+
+from starlette.types import Receive, Send
+
+from unstall.config.settings import Settings
+from unstall.proxy.failure import ClientGone
+from unstall.proxy.forwarding import Headers
+from unstall.proxy.response import Response
+from unstall.proxy.watchdog import Watchdog
+from unstall.wire.json import Json, dumps
+
+_SENT = object()
+
+
+class Downstream:
+    def __init__(self, receive: Receive, send: Send, settings: Settings) -> None:
+        self._receive, self._send = receive, send
+        self.watchdog = Watchdog(settings, self._on_quiet)
+        self.began = self.watchdog.now()
+        self.body_ended = False
+        self.started = False  # The status and the headers have left.
+        # Asked at the first write for the status and the headers, with the body's length if that write is the last.
+        self.head: Callable[[int | None], tuple[int, Headers]] | None = None
+        self.keep_alive: Callable[[], bytes] | None = None
+        self._unsent = b""
+        self._listener: asyncio.Task[None] | None = None
+        self._beat: asyncio.Task[None] | None = None
+
+    async def read(self) -> bytes:
+        """The next piece of the request's body."""
+        watchdog = self.watchdog
+        watchdog.waiting_for, watchdog.progress_at = "client", watchdog.now()
+        message = await self._receive()
+        if message["type"] == "http.disconnect":
+            raise ClientGone
+        watchdog.waiting_for, watchdog.progress_at = "upstream", watchdog.now()
+        if not message.get("more_body"):
+            self.body_ended = True
+            self._listener = asyncio.create_task(self._listen())
+        piece: bytes = message.get("body", b"")
+        return piece
+
+    async def upload(self, start: bytes) -> AsyncIterator[bytes]:
+        """`start`, then the rest of the request's body. The HTTP client runs this in a task of its own."""
+        yield start
+        try:
+            while not self.body_ended:
+                yield await self.read()
+        except ClientGone as gone:
+            self.watchdog.interrupt(gone)
+            raise
+
+    def offer(self, data: bytes) -> bool:
+        """Write at once. If that would mean waiting, return False: the data goes with the next `flush` or `write`."""
+        watchdog = self.watchdog
+        watchdog.progress_at = now = watchdog.now()
+        if not data:
+            return True
+        if self.started and not self._beat:
+            sending = self._send({"type": "http.response.body", "body": data, "more_body": True}).__await__()
+            if next(sending, _SENT) is _SENT:
+                watchdog.wrote_at = now
+                return True
+            sending.close()  # The server waits only before it writes, for its buffer to drain, so nothing has left.
+        self._unsent = data
+        return False
+
+    async def relay(self, rest: Response) -> None:
+        """Pass the rest of a reply on unread, and end ours."""
+        while await rest.pump(self.offer):
+            await self.flush()
+        await self.write(b"", last=True)
+
+    async def flush(self) -> None:
+        if self._unsent:
+            await self.write(b"")
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        data, self._unsent = self._unsent + data, b""
+        if self._beat and self._beat is not asyncio.current_task():
+            await asyncio.shield(self._beat)
+        watchdog = self.watchdog
+        watchdog.waiting_for = "write"
+        if last:
+            watchdog.stop()  # From here on, the server reports a disconnect that is none.
+        if not self.started and self.head:
+            self.started = True
+            status, headers = self.head(len(data) if last else None)
+            await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        if data or last:
+            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        watchdog.waiting_for = "upstream"
+        watchdog.progress_at = watchdog.wrote_at = watchdog.now()
+
+    async def refuse(self, status: int, body: Json, headers: Headers) -> None:
+        kind, self._unsent = (b"content-type", b"application/json"), b""
+        self.head = lambda length: (status, [kind, (b"content-length", b"%d" % (length or 0)), *headers])
+        await self.write(dumps(body), last=True)
+
+    def close(self) -> None:
+        """Without a last write, the server then breaks the connection."""
+        self.watchdog.stop()
+        self.head = self.keep_alive = None
+        for task in (self._listener, self._beat):
+            if task:
+                task.cancel()
+        self._listener = self._beat = None  # A cancelled task keeps its frame, which would close a cycle.
+
+    async def _listen(self) -> None:
+        # After a disconnect the server's `send` returns as if nothing had happened; only `receive` tells.
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.watchdog.interrupt(ClientGone())
+
+    def _on_quiet(self) -> None:
+        if self._beat is None and self.keep_alive:
+            self._beat = asyncio.create_task(self._keep_alive())
+
+    async def _keep_alive(self) -> None:
+        if self.keep_alive and (data := self.keep_alive()):
+            progress_at = self.watchdog.progress_at  # Our own bytes are no sign of life from the upstream.
+            await self.write(data)
+            self.watchdog.progress_at = progress_at
+        self._beat = None

@@ -1,0 +1,1 @@
+"""An outcome becomes a log line, metrics and the status page."""

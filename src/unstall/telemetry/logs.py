@@ -1,0 +1,45 @@
+"""Log output: readable on a terminal, one JSON object a line otherwise."""
+
+import json
+import logging
+import sys
+from typing import Any, TextIO
+
+import structlog
+from structlog.typing import FilteringBoundLogger, Processor
+
+from unstall.config.settings import Settings
+
+
+def make_logger(settings: Settings, stream: TextIO | None = None) -> FilteringBoundLogger:
+    stream = stream or sys.stderr
+    terminal = stream.isatty()
+    console = settings.log_format == "console" or (settings.log_format == "auto" and terminal)
+    processors: list[Processor] = [structlog.processors.add_log_level]
+    if console:
+        # `repr` keeps a model name with a line break or an escape code in it on one harmless line.
+        renderer = structlog.dev.ConsoleRenderer(colors=terminal, repr_native_str=True, sort_keys=False, pad_event_to=9)
+        processors += [structlog.processors.TimeStamper("%H:%M:%S", utc=False), renderer]
+    else:
+        encode = json.JSONEncoder(separators=(",", ":")).encode
+        processors += [structlog.processors.TimeStamper("iso"), lambda _, __, fields: encode(fields)]
+    wrapper: Any = structlog.make_filtering_bound_logger(settings.log_level)
+    logger: FilteringBoundLogger = wrapper(structlog.WriteLogger(stream), processors, {})
+    return logger
+
+
+class LibraryLogs(logging.Handler):
+    """Passes on the libraries' warnings as bare templates: their arguments can quote requests."""
+
+    # We break a connection on purpose when the upstream broke its own, and answer upgrades ourselves.
+    _EXPECTED = ("ASGI callable returned without completing", "Unsupported upgrade", "No supported WebSocket")
+
+    def __init__(self, log: FilteringBoundLogger) -> None:
+        super().__init__(logging.WARNING)
+        self._log = log
+
+    def emit(self, record: logging.LogRecord) -> None:
+        template = str(record.msg).partition("\n")[0]
+        if not template.startswith(self._EXPECTED):
+            error = record.exc_info[0].__name__ if record.exc_info and record.exc_info[0] else None
+            self._log.warning("library", source=record.name, message=template, error=error)

@@ -1,0 +1,1 @@
+"""Bytes on the wire: SSE framing, JSON and compression."""
