@@ -4,6 +4,7 @@ name: unstall
 services:
   unstall:
     build: ../..
+    image: unstall:0.1.0
     environment:
       # A bare origin, so that every path of the gateway stays reachable.
       UNSTALL_UPSTREAM: http://gateway:4000
@@ -25,7 +26,7 @@ services:
     security_opt: ["no-new-privileges:true"]
 
   gateway:
-    image: litellm/litellm:${LITELLM_VERSION:-latest}
+    image: litellm/litellm:${LITELLM_VERSION:-v1.116.0}
     command: [--config, /etc/litellm.yaml, --port, "4000"]
     environment:
       LITELLM_MASTER_KEY: ${LITELLM_MASTER_KEY:?set it to the key that clients are to use, starting with sk-}

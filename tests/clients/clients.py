@@ -94,7 +94,7 @@ class Sdk(Client):
         # Node looks for packages upwards from the file.
         (self.home / "node_modules").symlink_to(BIN.parent)
         (self.home / source.name).write_text(source.read_text())
-        return BIN / "node", source.name
+        return "node", source.name
 
 
 class OpenaiPython(Sdk):
