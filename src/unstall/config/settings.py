@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from unstall.core.policy import Mode, Policy
 from unstall.core.values import Count, Seconds, Word, bare, word
@@ -19,7 +18,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 
 
 def _base_url(url: str) -> str:
-    """The base that was meant, also when an endpoint's whole URL was pasted."""
+    """The base URL, without a trailing slash or the path of an endpoint that was pasted with it."""
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise ValueError("must be a URL that starts with http:// or https://, such as http://127.0.0.1:8000/v1")
@@ -50,9 +49,7 @@ Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_binary_units)]
 Port = Annotated[Count, Field(ge=0, le=65535)]
 
 
-class Settings(BaseSettings, Policy):
-    model_config = SettingsConfigDict(env_prefix="UNSTALL_", extra="forbid", frozen=True, validate_default=True)
-
+class Settings(Policy, validate_default=True):
     upstream: Annotated[Word, AfterValidator(_base_url)] = Field(
         description="the base_url that the client used before, or a gateway's bare origin"
     )
@@ -84,11 +81,10 @@ class Settings(BaseSettings, Policy):
     )
     models: dict[str, Policy] = Field(default_factory=dict)
 
+    @model_validator(mode="before")
     @classmethod
-    def settings_customise_sources(
-        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return (init_settings,)  # `sources.load` reads the others, so that it can say where a bad value came from.
+    def _unquoted(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value if key == "nudge" else bare(value) for key, value in values.items()}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -108,7 +104,7 @@ class Settings(BaseSettings, Policy):
 
     @cached_property
     def highest_mode(self) -> Mode:
-        """The mode of a request whose model is not known yet: `off` only if it is that for every model."""
+        """The mode to assume until a request's model is known: `recover` if any model has a mode of its own."""
         return "recover" if any("mode" in table.model_fields_set for table in self.models.values()) else self.mode
 
     def policy(self, model: str) -> Policy:

@@ -1,6 +1,7 @@
 """Gathers settings from flags, `UNSTALL_*` variables and a TOML file, in that order of precedence."""
 
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -9,54 +10,51 @@ from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
-from pydantic_settings import EnvSettingsSource
+from pydantic_settings import BaseSettings, EnvSettingsSource, InitSettingsSource
 
 from unstall.config.errors import UsageError
 from unstall.config.settings import Settings
 from unstall.core.policy import Policy
 from unstall.core.values import bare, word
 
-# What Kubernetes sets for a Service whose name starts with "unstall".
-_SERVICE_LINK = re.compile(r"(\w+_)?(service_(host|port\w*)|port_\d+_(tcp|udp|sctp)\w*)")
-_SERVICE_URL = re.compile(r"(tcp|udp|sctp)://")
-# For these an empty value is a value; for the others it is how Compose and Helm leave a variable unset.
+# Kubernetes sets variables like UNSTALL_SERVICE_HOST and UNSTALL_PORT=tcp://... for a Service named unstall.
+_SERVICE_LINK = re.compile(r"(\w+_)?(service_(host|port\w*)|port_\d+_(tcp|udp|sctp)\w*)=|\w+=(tcp|udp|sctp)://")
+# Compose and Helm leave a variable unset by making it empty. Only for these is an empty one a value.
 _LISTS = ("steps_after_stop", "steps_after_cap", "silent_after_tools", "repeatable_tools")
 
 
+class _Variables(EnvSettingsSource):
+    def __call__(self) -> dict[str, Any]:
+        # The library skips a misspelt variable. We pass it on, so that it is refused as an unknown setting.
+        named = {name[8:].lower().strip(): value for name, value in os.environ.items() if name[:8] == "UNSTALL_"}
+        return {
+            key: value
+            for key, value in (named | super().__call__()).items()
+            if key != "config" and (bare(value) or key in _LISTS) and not _SERVICE_LINK.match(f"{key}={value}")
+        }
+
+
 def load(flags: Mapping[str, Any]) -> Settings:
-    variables = _variables()
     flags = {key: value for key, value in flags.items() if value is not None}
-    path = {**variables, **flags}.get("config")
-    layers = [
-        (_file(Path(bare(path)).expanduser()) if path else {}, lambda key: f"{key} in {path}"),
-        (variables, lambda key: f"UNSTALL_{key.upper()}"),
-        (flags, lambda key: f"--{key.replace('_', '-')}"),
-    ]
-    values, names = {}, {}
-    for layer, name in layers:
-        for key, value in layer.items():
-            if key != "config" or layer is layers[0][0]:
-                values[key], names[key] = value if key == "nudge" else bare(value), name
+    path = bare(flags.pop("config", os.environ.get("UNSTALL_CONFIG")))
+
+    class Loaded(BaseSettings, Settings, env_prefix="UNSTALL_", enable_decoding=False):
+        @classmethod
+        def settings_customise_sources(cls, settings_cls: Any, init_settings: Any, *_: Any, **__: Any) -> Any:
+            return init_settings, _Variables(cls), InitSettingsSource(cls, _file(Path(path)) if path else {})
+
     try:
-        return Settings.model_validate(values)
+        return Loaded(**flags)
     except ValidationError as invalid:
-        raise UsageError("\n".join(_explain(problem, names) for problem in invalid.errors())) from None
-
-
-def _variables() -> dict[str, Any]:
-    found = {}
-    for name, value in EnvSettingsSource(Settings).env_vars.items():
-        key = name.removeprefix("unstall_").strip()
-        if key == name.strip() or value is None or _SERVICE_LINK.fullmatch(key) or _SERVICE_URL.match(value):
-            continue
-        if bare(value) or key in _LISTS:
-            found[key] = value
-    return found
+        origins = {key: f"UNSTALL_{key.upper()}" for key in _Variables(Loaded)()}
+        origins |= {key: f"--{key.replace('_', '-')}" for key in flags}
+        raise UsageError("\n".join(_explain(problem, origins, path) for problem in invalid.errors())) from None
 
 
 def _file(path: Path) -> dict[str, Any]:
+    """TomlConfigSettingsSource would skip a missing file in silence, and refuse a byte order mark."""
     try:
-        values = _plain_keys(tomllib.loads(path.read_text(encoding="utf-8-sig")), path)
+        values = _plain_keys(tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig")), path)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -79,7 +77,7 @@ def _plain_keys(table: dict[str, Any], path: Path) -> dict[str, Any]:
     return plain
 
 
-def _explain(problem: ErrorDetails, names: Mapping[str, Any]) -> str:
+def _explain(problem: ErrorDetails, origins: Mapping[str, str], path: str) -> str:
     place = [str(part) for part in problem["loc"] if isinstance(part, str)]
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
     if not place:
@@ -88,9 +86,9 @@ def _explain(problem: ErrorDetails, names: Mapping[str, Any]) -> str:
         return "upstream is not set: give --upstream, UNSTALL_UPSTREAM, or upstream in the file"
     in_table = place[0] == "models" and len(place) > 2
     key = place[2] if in_table else place[0]
-    where = names[place[0]](f'models."{place[1]}".{key}' if in_table else key)
+    where = f'models."{place[1]}".{key} in {path}' if in_table else origins.get(key, f"{key} in {path}")
     if problem["type"] != "extra_forbidden":
-        # A URL can hold a key.
+        # The upstream's URL is not repeated, since it can hold an API key.
         return f"{where}: {message}" + ("" if key == "upstream" else f", not {problem['input']!r}")
     if in_table and key in Settings.model_fields:
         return f"{where}: cannot be set for one model; move it above the first table"
