@@ -1,1 +1,1 @@
-"""The status page. `figures` sums up the metrics, `history` adds what they lack, and `page` and `chart` draw it."""
+"""The status page. `figures` sums up the metrics, `history` adds when things happened, and `page` renders both."""

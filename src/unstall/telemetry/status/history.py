@@ -29,7 +29,7 @@ class History:
         self._minute = -1.0
 
     def before_counting(self, outcome: Outcome) -> None:
-        """Note a turn that the metrics are about to count. Most healthy turns cost only a look at the clock."""
+        """Call this before the metrics count the turn, so that a new minute starts from the totals without it."""
         now = self.clock()
         if now // 60 != self._minute:
             self._minute = now // 60
