@@ -11,6 +11,6 @@ ENV PATH=/opt/unstall/bin:$PATH UNSTALL_HOST=0.0.0.0
 # A number, so that Kubernetes can verify runAsNonRoot.
 USER 65532:65532
 EXPOSE 8484
-HEALTHCHECK --interval=30s --timeout=10s --start-period=15s CMD ["python", "-m", "unstall.healthcheck", "1"]
+HEALTHCHECK --interval=30s --timeout=10s --start-period=15s CMD ["python", "-m", "unstall.commands.health"]
 ENTRYPOINT ["unstall"]
 CMD ["serve"]

@@ -1,6 +1,5 @@
 """The image's steps without an engine, and a real Prometheus. Run by scripts/check-deploy, not by the default suite."""
 
-import asyncio
 import json
 import math
 import os
@@ -16,7 +15,7 @@ import pytest
 
 from tests.harness.upstream import refusal
 from tests.harness.wires import CHAT, RESPONSES
-from tests.test_deploy import DASHBOARD, DEPLOY, QUERIES, ROOT, free_port, process, server
+from tests.test_deploy import DASHBOARD, DEPLOY, QUERIES, ROOT, eventually, free_port, process, server
 from unstall.core.outcome import Outcome
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
@@ -84,25 +83,13 @@ async def test_the_images_command_serves_without_root_in_a_clean_environment(ima
         assert not re.search(r"Uid:\s+0\s", Path(f"/proc/{serving.pid}/status").read_text())
         upstream.script(CHAT.reply("hm"), CHAT.reply(text="42"))
         assert CHAT.read(await http.post(f"http://127.0.0.1:{port}{CHAT.path}", json=CHAT.request())).text == "42"
-        async with process(*switch, *check[:-1], str(serving.pid), env=env, cwd="/") as checker:
+        async with process(*switch, *check, env=env, cwd="/") as checker:
             assert await checker.wait() == 0
         page = (await http.get("/unstall/")).text
         assert "1 of 1 turn stalled" in page and "prefers-color-scheme" in page
         serving.terminate()
         await eventually(lambda: http.get("/readyz"), lambda reply: reply.status_code == 503)
         assert await serving.wait() == 0
-
-
-async def eventually(ask, is_good):
-    answer = None
-    for _ in range(300):
-        try:
-            if is_good(answer := await ask()):
-                return answer
-        except httpx.ConnectError:
-            pass
-        await asyncio.sleep(0.2)
-    pytest.fail(f"still {answer}")
 
 
 async def send_every_kind_of_turn(proxy, upstream):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
 from unstall.config.sources import load
@@ -20,8 +21,6 @@ DEPLOY = ROOT / "deploy"
 DASHBOARD = json.loads((DEPLOY / "monitoring/dashboard.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
 SAMPLES = [sample for family in Metrics().registry.collect() for sample in family.samples]
-
-linux = pytest.mark.skipif(sys.platform != "linux", reason="the image's health check reads /proc")
 
 
 def free_port():
@@ -46,6 +45,18 @@ async def server(*command, **options):
     async with process(*command, stderr=subprocess.PIPE, **options) as started:
         assert b"listening" in await started.stderr.readline()
         yield started
+
+
+async def eventually(ask, is_good):
+    answer = None
+    for _ in range(300):
+        try:
+            if is_good(answer := await ask()):
+                return answer
+        except httpx.ConnectError:
+            pass
+        await asyncio.sleep(0.2)
+    pytest.fail(f"still {answer}")
 
 
 def test_queries_use_real_metrics_labels_and_values():
@@ -85,29 +96,18 @@ def test_a_deployments_variables_are_valid_and_fit_its_ports_and_limits(folder, 
     assert int(megabytes) >= (2 * settings.max_held_total_bytes + 8 * settings.max_request_bytes) / 2**20 + 128
 
 
-@linux
-@pytest.mark.parametrize("given", ["variable", "flag", "file"])
-async def test_the_health_check_finds_the_port_wherever_it_was_set(given, upstream, tmp_path):
+@pytest.mark.parametrize("given", ["variable", "file"])
+async def test_the_health_check_finds_the_port_in_a_variable_or_the_file(given, upstream, tmp_path):
     port, file = free_port(), tmp_path / "unstall.toml"
     file.write_text(f"port = 0\nadmin_port = {port}")
-    variables, flags = {
-        "variable": ({"UNSTALL_PORT": str(port)}, []),
-        "flag": ({"UNSTALL_PORT": "tcp://127.0.0.1:1"}, ["--add-forwarded", f"--port={port}"]),
-        "file": ({}, ["--config", file]),
-    }[given]
+    variables = {"UNSTALL_PORT": str(port)} if given == "variable" else {"UNSTALL_CONFIG": str(file)}
     env = os.environ | variables | {"http_proxy": upstream.origin, "no_proxy": ""}
 
-    async def check(pid):
-        command = (sys.executable, "-m", "unstall.healthcheck", str(pid))
-        async with process(*command, env=env, stderr=subprocess.PIPE) as checker:
+    async def check():
+        async with process(sys.executable, "-m", "unstall.commands.health", env=env, stderr=subprocess.PIPE) as checker:
             return await checker.wait(), await checker.stderr.read()
 
-    flags += ["--upstream", upstream.origin]
-    async with server(sys.executable, "-m", "unstall", "serve", *flags, env=env) as serving:
-        assert await check(serving.pid) == (0, b"")
-    # The same flags behind an init process, with nothing listening.
-    async with process(
-        sys.executable, "-c", "input()", "--", "unstall", "serve", *flags, stdin=subprocess.PIPE
-    ) as init:
-        assert await check(init.pid) == (1, b"unhealthy: [Errno 111] Connection refused\n")
+    assert await check() == (1, b"unhealthy: [Errno 111] Connection refused\n")
+    async with server(sys.executable, "-m", "unstall", "serve", "--upstream", upstream.origin, env=env):
+        assert await check() == (0, b"")
     assert upstream.requests == []
