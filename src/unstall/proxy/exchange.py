@@ -50,8 +50,11 @@ class Exchange:
                 await self._serve()
         except ClientGone:
             pass
+        except Failure as failure:
+            await self._fail(failure)
         except Exception as error:
-            await self._fail(error if isinstance(error, Failure) else self._proxy.telemetry.crash(error))
+            self._proxy.telemetry.crash(error)
+            await self._fail(Failure(500, "internal_error", "internal error; the log says where"))
         finally:
             client.close()
             self._share.release()

@@ -2,18 +2,19 @@
 
 import json
 import logging
-import sys
-from typing import Any, TextIO
+import os
+from typing import Any, TextIO, cast
 
 import structlog
 from structlog.typing import FilteringBoundLogger, Processor
 
 from unstall.config.settings import Settings
+from unstall.telemetry.stderr import STDERR
 
 
 def make_logger(settings: Settings, stream: TextIO | None = None) -> FilteringBoundLogger:
-    stream = stream or sys.stderr
-    terminal = stream.isatty()
+    """Writes to `stream`, or else to standard error through its queue."""
+    terminal = stream.isatty() if stream else os.isatty(2)
     console = settings.log_format == "console" or (settings.log_format == "auto" and terminal)
     processors: list[Processor] = [structlog.processors.add_log_level]
     if console:
@@ -24,12 +25,14 @@ def make_logger(settings: Settings, stream: TextIO | None = None) -> FilteringBo
         encode = json.JSONEncoder(separators=(",", ":")).encode
         processors += [structlog.processors.TimeStamper("iso"), lambda _, __, fields: encode(fields)]
     wrapper: Any = structlog.make_filtering_bound_logger(settings.log_level)
-    logger: FilteringBoundLogger = wrapper(structlog.WriteLogger(stream), processors, {})
+    logger: FilteringBoundLogger = wrapper(structlog.WriteLogger(stream or cast(TextIO, STDERR)), processors, {})
+    if not stream:
+        STDERR.start(report=lambda lines: logger.error("dropped", lines=lines))
     return logger
 
 
 class LibraryLogs(logging.Handler):
-    """Passes on the libraries' warnings as bare templates: their arguments can quote requests."""
+    """Logs the libraries' warnings without their arguments, which can quote requests."""
 
     # We break a connection on purpose when the upstream broke its own, and answer upgrades ourselves.
     _EXPECTED = ("ASGI callable returned without completing", "Unsupported upgrade", "No supported WebSocket")

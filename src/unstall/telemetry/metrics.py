@@ -1,7 +1,7 @@
 """The counts of all turns since the start, for Prometheus and for the status page.
 
-`rate()` cannot see the event that creates a series. So every series of a model is shown, at 0, from the model's first
-turn on. That takes fixed label values, which is why the reasons are a metric of their own.
+Prometheus's `rate()` misses the first event of a series that starts at 1. So all of a model's series are exported, at
+0, from its first turn on. That needs label values known in advance; reasons are not, so they have their own metric.
 """
 
 from bisect import bisect_left
@@ -17,6 +17,7 @@ from unstall.core.api import APIS
 from unstall.core.outcome import Outcome, Result
 from unstall.core.policy import Step
 from unstall.core.reading import Cause
+from unstall.telemetry.stderr import STDERR
 
 MAX_MODELS = 100
 OTHER_MODEL = "(other)"
@@ -38,7 +39,7 @@ _COUNTERS: dict[str, tuple[str, dict[str, tuple[str, ...]]]] = {
 }
 _BOUNDS = (0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 300)
 _BUCKETS = (*(str(float(bound)) for bound in _BOUNDS), "+Inf")
-# The reasons that the alert rules look for, which must not miss their first event either.
+# The reasons that the alert rules look for. They start at 0 too, so that their first event fires the alert.
 _ALERTED = (
     *product(("left_alone", "failed"), ("holding_limit",)),
     *product(("error", "failed"), ("internal_error",)),
@@ -88,7 +89,7 @@ class Metrics:
             self._seconds[*turn, cause] = self._seconds.get((*turn, cause), 0) + seconds
 
     def _label(self, outcome: Outcome) -> str:
-        """Clients choose the name, so only the first few that the upstream accepts get a label of their own."""
+        """The model's label. Clients can send any name, so only the first few that the upstream accepts get one."""
         model = outcome.model
         if model not in self._labels:
             if not model or outcome.status != 200 or len(self._labels) >= MAX_MODELS:
@@ -120,9 +121,11 @@ class Metrics:
             histogram.add_metric([*turn, cause], [*zip(_BUCKETS, within, strict=True)], seconds.get((*turn, cause), 0))
         yield histogram
 
+        yield CounterMetricFamily("unstall_dropped_log_lines", "Lines that could not be logged.", STDERR.dropped)
+
 
 def _reason(outcome: Outcome) -> str | None:
-    """Every reason is a word of ours, except that the upstream chooses a status. That is reduced to its class."""
+    """The reason as a label. An HTTP status is reduced to its class, so that the number of series stays small."""
     if not (outcome.reason or "").startswith("status"):
         return outcome.reason
     status = str(outcome.reason).partition("_")[2] or str(outcome.status)

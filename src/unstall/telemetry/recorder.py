@@ -1,4 +1,4 @@
-"""Turns each outcome into a log line, metrics and the status page's figures. None of them gets any content."""
+"""Turns each outcome into a log line, metrics and the status page's figures. None holds a prompt or a reply."""
 
 import re
 import traceback
@@ -6,7 +6,6 @@ import traceback
 from structlog.typing import FilteringBoundLogger
 
 from unstall.core.outcome import Outcome
-from unstall.proxy.failure import Failure
 from unstall.telemetry.metrics import Metrics
 from unstall.telemetry.status.history import History
 
@@ -53,8 +52,7 @@ class Telemetry:
             fields["trace_id"] = trace[1].decode()
         (self.log.warning if outcome.result in _WENT_WRONG else self.log.info)("turn", **fields)
 
-    def crash(self, error: Exception) -> Failure:
-        """Log a fault of ours by its place alone: its message could quote a request."""
+    def crash(self, error: Exception) -> None:
+        """Log a bug in unstall by its type and place, without its message, which could quote a request."""
         frames = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
         self.log.error("crash", error=type(error).__name__, frames=frames)
-        return Failure(500, "internal_error", "internal error; the log says where")
