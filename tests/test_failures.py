@@ -1,23 +1,16 @@
 """Clients that leave and upstreams that fail, among them the faults that gateways keep shipping."""
 
 import asyncio
-import io
-import json
 import socket
 
 import httpx
 import pytest
-import respx
 
 from tests.harness.proxy import until
 from tests.harness.upstream import CUT, HANG, RESET, SSE, Reply, refusal
 from tests.harness.wires import CHAT, CHAT_JSON
 from unstall.config.settings import Settings
-from unstall.proxy.app import App
-from unstall.proxy.server import Server, listen
 from unstall.proxy.upstream import Upstream
-from unstall.telemetry.logs import make_logger
-from unstall.telemetry.recorder import Telemetry
 
 
 async def leave(proxy, upstream, wire, requests, path=None):
@@ -132,7 +125,7 @@ async def test_what_came_before_a_cut_is_not_lost_behind_it(upstream):
     await upstream.requests[0].dropped.wait()
     await asyncio.sleep(0.05)
     assert await response.read_all(6) == b"onetwo"
-    await response.close()
+    response.close()
     await client.close()
 
 
@@ -170,32 +163,10 @@ async def test_a_held_stream_is_never_silent_for_as_long_as_a_load_balancer_allo
         assert {line for _ in range(3) for line in (await anext(chunks)).split(b"\n\n")} == {b": keep-alive", b""}
 
 
-async def test_a_connection_to_the_upstream_is_used_again_after_a_stall(wire, upstream, proxy):
-    upstream.script(*[wire.reply("Hm."), wire.reply(text="42")] * 2)
-    for _ in range(2):
-        await proxy.ask(wire)
-    assert len({request.dropped for request in upstream.requests}) == 1
-
-
-@pytest.mark.parametrize(
-    ("error", "status", "words"),
-    [
-        (httpx.ConnectTimeout("?key=k"), 504, "within 10 s"),
-        (httpx.ProxyError("?key=k"), 502, "proxy"),
-        (KeyError("k"), 500, "log"),
-    ],
-)
-async def test_a_transports_error_is_put_in_our_own_words(error, status, words):
-    router, log, settings = respx.Router(), io.StringIO(), Settings(upstream="http://upstream.test/v1")
-    router.post("http://upstream.test/v1/chat/completions").mock(
-        side_effect=[httpx.Response(200, json={"a": 1}), error]
-    )
-    upstream = Upstream(settings, httpx.MockTransport(router.async_handler))
-    app = App(settings, upstream, Telemetry(make_logger(settings, log)))
-
-    async with Server(app, [listen("127.0.0.1", 0)]).running() as url, httpx.AsyncClient(trust_env=False) as client:
-        fine, failed = [await client.post(url + CHAT.path, json={}) for _ in range(2)]
-
-    assert (fine.json(), failed.status_code) == ({"a": 1}, status)
-    assert words in failed.text and "key=k" not in failed.text + log.getvalue()
-    assert json.loads(log.getvalue().splitlines()[-1])["outcome"] == "error"
+async def test_a_fault_of_ours_is_a_500_that_quotes_nothing(upstream, proxy, monkeypatch):
+    monkeypatch.setattr(Upstream, "send", lambda *_: {}["key=k"])
+    response = await proxy.ask(CHAT)
+    assert (response.status_code, (await proxy.turn())["outcome"], len(proxy.lines("crash"))) == (500, "error", 1)
+    assert "key=k" not in response.text + proxy.log.getvalue()
+    proxy.log.seek(0)
+    proxy.log.truncate()  # The fixture fails a test that leaves a crash in the log.

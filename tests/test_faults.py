@@ -26,7 +26,7 @@ COMPRESS = {"gzip": gzip.compress, "zstd": zstd.compress}
 
 @pytest.fixture(autouse=True)
 def idle_connections_close_soon(monkeypatch):
-    monkeypatch.setattr("unstall.proxy.upstream._IDLE_SECONDS", 0.2)
+    monkeypatch.setattr("unstall.proxy.pool.IDLE_SECONDS", 0.2)
 
 
 async def test_mixed_and_faulty_turns_end_as_promised_and_leave_nothing_behind():
@@ -47,14 +47,14 @@ def share_reasoning(patch):
 
 
 def hide_a_break(patch):
-    read = Response._read
+    read = Response.read
 
     async def read_or_end(self):
         with contextlib.suppress(Failure):
             return await read(self)
         return b""
 
-    patch(Response, "_read", read_or_end)
+    patch(Response, "read", read_or_end)
 
 
 def leak_a_task(patch):

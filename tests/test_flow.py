@@ -27,7 +27,9 @@ async def test_a_client_that_pauses_and_reads_on_gets_every_byte_in_order(upstre
         assert await response.aread() == reply.body
 
 
-async def test_streams_that_follow_each_other_on_a_connection_stay_apart(upstream, proxy):
+async def test_streams_that_follow_each_other_on_a_connection_stay_apart(upstream, proxy, monkeypatch):
+    monkeypatch.setattr("unstall.proxy.pool.PROBATION_SECONDS", 0)
+
     def reply(name):
         return stream(*(part for n in range(5) for part in (chunk(content=f"{name} {n}"), 0.001)), chunk("stop"), DONE)
 
@@ -62,23 +64,6 @@ async def test_broken_framing_in_mid_stream_breaks_the_reply(upstream, proxy):
     assert (await proxy.turn())["reason"] == "upstream_cut"
 
 
-async def test_an_error_in_taking_a_piece_reaches_the_task_and_loses_nothing(upstream):
-    upstream.script(Reply([b"one", 0.05, b"two", 0.05, b"three"], SSE))
-    client = Upstream(Settings(upstream=upstream.origin))
-    response = await client.send("GET", upstream.origin, [], b"")
-    taken = bytearray()
-
-    def take(piece):
-        taken.extend(piece)
-        return b"two" not in taken or {}["bug"]
-
-    with pytest.raises(KeyError):
-        await response.pump(take)
-    assert taken + await response.read_all(99) == b"onetwothree"
-    await response.close()
-    await client.close()
-
-
 async def test_a_burst_is_taken_over_many_turns_of_the_loop(upstream):
     """Only uvloop reads a socket many times in one turn, so this runs on a loop of its own."""
     upstream.script(Reply([b"x", 0.05, b"x" * 2**24], SSE))
@@ -88,7 +73,6 @@ async def test_a_burst_is_taken_over_many_turns_of_the_loop(upstream):
         by_turn[-1] += len(piece)
         if len(piece) > 1:
             time.sleep(0.002)  # As parsing would, so that the socket stays full.
-        return True
 
     def tick():
         by_turn.append(0)
@@ -98,7 +82,9 @@ async def test_a_burst_is_taken_over_many_turns_of_the_loop(upstream):
         client = Upstream(Settings(upstream=upstream.origin))
         response = await client.send("GET", upstream.origin, [], b"")
         tick()
-        await response.pump(take)
+        while piece := await response.read():
+            take(piece)
+        response.close()
         await client.close()
 
     await asyncio.to_thread(uvloop.run, read())

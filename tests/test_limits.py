@@ -119,7 +119,7 @@ async def test_a_committed_turn_lets_go_of_its_request(upstream, proxy):
         await reader.readuntil(b'"4"')
         upstream.requests[0].body = b""
         await asyncio.sleep(0.05)
-        assert tracemalloc.get_traced_memory()[0] < 4_000_000 and proxy.app.proxy.budget.used == 0
+        assert tracemalloc.get_traced_memory()[0] < 4_000_000 and proxy.app.proxy.memory.used == 0
     finally:
         tracemalloc.stop()
         writer.close()

@@ -49,7 +49,7 @@ async def running_proxy(settings: Settings):
         proxy = Proxy(app, server, log, http)
         yield proxy
     assert "crash" not in [line.get("event") for line in _objects(log)], log.getvalue()
-    assert app.proxy.budget.used == 0
+    assert app.proxy.memory.used == 0
 
 
 def _objects(log):

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from functools import cache, partial
+from functools import cache
 
 from tests.stress.client import Got
 from unstall.config.settings import Settings
@@ -13,9 +13,9 @@ from unstall.proxy.downstream import Downstream
 from unstall.proxy.driver import Driver
 from unstall.proxy.failure import Failure
 from unstall.proxy.forwarding import watched_api
-from unstall.proxy.incoming import Budget, Share
+from unstall.proxy.incoming import MemoryLimit, Reservation
 from unstall.proxy.response import Response
-from unstall.proxy.upstream import Line
+from unstall.proxy.upstream import Sender
 
 _STORED = b'{"output": [{"type": "function_call", "name": "run", "arguments": "{}"}]}'
 
@@ -25,7 +25,7 @@ class DryRun:
 
     def __init__(self, wire, body, respond, policy=None, *, piece=2**16, quiet=False):
         self._respond, self._piece, self._quiet = respond, piece, quiet
-        self.got, self.share = Got(), Share(Budget(2**40))
+        self.got, self.share = Got(), Reservation(MemoryLimit(2**40))
         self.outcome = Outcome(wire.api)
         if head := read_head(body):
             settings = _settings(json.dumps(policy or {}))
@@ -35,7 +35,7 @@ class DryRun:
     async def _run(self, turn, settings):
         self._client = client = Downstream(None, self._to_client, settings)
         try:
-            if rest := await Driver(turn, client, Line(self), self.share, settings).run("/", [], turn.body):
+            if rest := await Driver(turn, client, Sender(self), self.share, settings).run("/", [], turn.body):
                 await client.relay(rest)
         except Failure:
             self.outcome.settle("error")  # An exchange would also make a 502 or a broken connection of it.
@@ -68,7 +68,15 @@ class DryRun:
 class _Response(Response):
     def __init__(self, status, kind, pieces):
         self.status, self.headers, self.ended = status, [(b"content-type", kind.encode())], False
-        self._content, self._next, self.close = None, partial(anext, pieces, b""), pieces.aclose
+        self._pieces = pieces
+
+    async def read(self):
+        piece = await anext(self._pieces, b"")
+        self.ended = not piece
+        return piece
+
+    def close(self):
+        pass
 
 
 @cache

@@ -36,4 +36,4 @@ async def run(turns=10_000, concurrency=2_000, seed=1, keep_alive=2.0, timeout=3
 
 def _in_use(proxy):
     sockets = len(psutil.Process().net_connections("tcp"))
-    return Counter(sockets=sockets, tasks=len(asyncio.all_tasks()), bytes=proxy.app.proxy.budget.used)
+    return Counter(sockets=sockets, tasks=len(asyncio.all_tasks()), bytes=proxy.app.proxy.memory.used)

@@ -21,8 +21,8 @@ def make_admin(proxy: Proxy, is_ready: Callable[[], bool]) -> FastAPI:
 
     admin = FastAPI(lifespan=lifespan, openapi_url=None)
     metrics = proxy.telemetry.metrics
-    metrics.held.set_function(lambda: proxy.budget.used)
-    metrics.held_limit.set(proxy.budget.limit)
+    metrics.held.set_function(lambda: proxy.memory.used)
+    metrics.held_limit.set(proxy.memory.limit)
 
     @admin.api_route("/healthz", methods=["GET", "HEAD"])
     async def healthz() -> Response:

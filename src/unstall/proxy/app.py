@@ -6,19 +6,17 @@ from unstall.config.settings import Settings
 from unstall.proxy import admin
 from unstall.proxy.exchange import Exchange, Proxy
 from unstall.proxy.forwarding import Routes
-from unstall.proxy.incoming import Budget
+from unstall.proxy.incoming import MemoryLimit
 from unstall.proxy.upstream import Upstream
 from unstall.telemetry.logs import make_logger
 from unstall.telemetry.recorder import Telemetry
 
 
 class App:
-    def __init__(
-        self, settings: Settings, upstream: Upstream | None = None, telemetry: Telemetry | None = None
-    ) -> None:
+    def __init__(self, settings: Settings, telemetry: Telemetry | None = None) -> None:
         telemetry = telemetry or Telemetry(make_logger(settings))
-        budget = Budget(settings.max_held_total_bytes)
-        self.proxy = Proxy(settings, Routes(settings.upstream), upstream or Upstream(settings), telemetry, budget)
+        memory = MemoryLimit(settings.max_held_total_bytes)
+        self.proxy = Proxy(settings, Routes(settings.upstream), Upstream(settings), telemetry, memory)
         self.ready = True
         self.admin_port = settings.admin_port  # The server puts the real one here when it is 0.
         self._admin = admin.make_admin(self.proxy, lambda: self.ready)

@@ -12,7 +12,7 @@ from unstall.proxy.response import Response
 from unstall.proxy.watchdog import Watchdog
 from unstall.wire.json import Json, dumps
 
-_SENT = object()
+_SLICE_BYTES = 256 * 1024
 
 
 class Downstream:
@@ -25,7 +25,6 @@ class Downstream:
         # Asked at the first write for the status and the headers, with the body's length if that write is the last.
         self.head: Callable[[int | None], tuple[int, Headers]] | None = None
         self.keep_alive: Callable[[], bytes] | None = None
-        self._unsent = b""
         self._listener: asyncio.Task[None] | None = None
         self._beat: asyncio.Task[None] | None = None
 
@@ -53,33 +52,14 @@ class Downstream:
             self.watchdog.interrupt(gone)
             raise
 
-    def offer(self, data: bytes) -> bool:
-        """Write at once. If that would mean waiting, return False: the data goes with the next `flush` or `write`."""
-        watchdog = self.watchdog
-        watchdog.progress_at = now = watchdog.now()
-        if not data:
-            return True
-        if self.started and not self._beat:
-            sending = self._send({"type": "http.response.body", "body": data, "more_body": True}).__await__()
-            if next(sending, _SENT) is _SENT:
-                watchdog.wrote_at = now
-                return True
-            sending.close()  # The server waits only before it writes, for its buffer to drain, so nothing has left.
-        self._unsent = data
-        return False
-
     async def relay(self, rest: Response) -> None:
         """Pass the rest of a reply on unread, and end ours."""
-        while await rest.pump(self.offer):
-            await self.flush()
+        while piece := await rest.read():
+            await self.write(piece)
         await self.write(b"", last=True)
 
-    async def flush(self) -> None:
-        if self._unsent:
-            await self.write(b"")
-
     async def write(self, data: bytes, *, last: bool = False) -> None:
-        data, self._unsent = self._unsent + data, b""
+        """Send `data`, after the headers if they have not left. Waits while the client is behind with its reading."""
         if self._beat and self._beat is not asyncio.current_task():
             await asyncio.shield(self._beat)
         watchdog = self.watchdog
@@ -90,13 +70,18 @@ class Downstream:
             self.started = True
             status, headers = self.head(len(data) if last else None)
             await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        start = 0
+        while len(data) - start > _SLICE_BYTES:
+            piece, start = data[start : start + _SLICE_BYTES], start + _SLICE_BYTES
+            await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+            await asyncio.sleep(0)  # Other streams get their turn.
         if data or last:
-            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+            await self._send({"type": "http.response.body", "body": data[start:], "more_body": not last})
         watchdog.waiting_for = "upstream"
         watchdog.progress_at = watchdog.wrote_at = watchdog.now()
 
     async def refuse(self, status: int, body: Json, headers: Headers) -> None:
-        kind, self._unsent = (b"content-type", b"application/json"), b""
+        kind = (b"content-type", b"application/json")
         self.head = lambda length: (status, [kind, (b"content-length", b"%d" % (length or 0)), *headers])
         await self.write(dumps(body), last=True)
 

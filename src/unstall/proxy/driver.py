@@ -11,9 +11,9 @@ from unstall.proxy import forwarding
 from unstall.proxy.downstream import Downstream
 from unstall.proxy.failure import Failure
 from unstall.proxy.forwarding import Headers
-from unstall.proxy.incoming import Share
+from unstall.proxy.incoming import Reservation
 from unstall.proxy.response import Response
-from unstall.proxy.upstream import Line
+from unstall.proxy.upstream import Sender
 from unstall.wire.json import MALFORMED, Json, loads
 
 # The SDKs give up on a reply that is not streamed after 600 s, and then send the request again.
@@ -28,8 +28,16 @@ class _WaitedEnough(Exception):
 
 
 class Driver:
-    def __init__(self, turn: Turn, client: Downstream, line: Line, share: Share, settings: Settings) -> None:
-        self._turn, self._client, self._line, self._share, self._settings = turn, client, line, share, settings
+    def __init__(
+        self, turn: Turn, client: Downstream, sender: Sender, reservation: Reservation, settings: Settings
+    ) -> None:
+        self._turn, self._client, self._sender, self._reservation, self._settings = (
+            turn,
+            client,
+            sender,
+            reservation,
+            settings,
+        )
         self._watchdog = client.watchdog
         self._stalled_at: float | None = None
 
@@ -51,7 +59,7 @@ class Driver:
             with watchdog:
                 if attempt.is_retry:
                     self._admit(attempt)
-                response = await self._line.send("POST", url, headers, body)
+                response = await self._sender.send("POST", url, headers, body)
                 watchdog.progress_at = watchdog.now()
                 attempt.open(forwarding.describe(response.status, response.headers))
                 if isinstance(attempt, FirstAttempt):
@@ -75,49 +83,43 @@ class Driver:
     async def _read(self, attempt: Attempt, response: Response) -> bytes | None:
         """Feed the attempt to the end of its reply, and return None; or until it is settled, and return its bytes."""
         watchdog, client, reading, is_retry = self._watchdog, self._client, attempt.reading, attempt.is_retry
-        unweighed, full = 0, False
-
-        def take(chunk: bytes) -> bool:
-            """Whether reading can simply go on."""
-            nonlocal unweighed, full
-            out = attempt.feed(chunk)
-            if is_retry and attempt.committed:
-                self._stop_recovery_clock()
-            ending = reading.done or attempt.over
-            if out and ending:
-                watchdog.clear_deadline()  # Whatever is written is written whole.
-            unweighed += len(chunk)
-            if unweighed >= _WEIGH_EVERY:
-                unweighed = 0
-                full = not (attempt.over or self._has_room(attempt))  # One that is over has had its ending.
-            return client.offer(out) and not (ending or full or (attempt.committed and not is_retry))
-
+        unweighed = 0
         with suppress(_WaitedEnough), watchdog:
             while not attempt.over:
                 if attempt.committed and not is_retry:
                     return b""
                 try:
-                    if not await response.pump(take):
+                    if not (chunk := await response.read()):
                         break
                 except Failure:
                     if is_retry and reading.done:  # All that matters had come.
                         break
                     raise
-                await client.flush()
-                if full:
-                    return attempt.overflow()
+                watchdog.progress_at = watchdog.now()
+                out = attempt.feed(chunk)
+                if is_retry and attempt.committed:
+                    self._stop_recovery_clock()
+                if out:
+                    if reading.done or attempt.over:
+                        watchdog.clear_deadline()  # Whatever is written is written whole.
+                    await client.write(out)
+                unweighed += len(chunk)
+                if unweighed >= _WEIGH_EVERY:
+                    unweighed = 0
+                    if not (attempt.over or self._has_room(attempt)):  # One that is over has had its ending.
+                        return attempt.overflow()
                 if reading.done:
-                    watchdog.hasten_deadline(watchdog.now() + LINGER_SECONDS, _WaitedEnough())
+                    watchdog.set_deadline(watchdog.now() + LINGER_SECONDS, _WaitedEnough())
         return None
 
     def _has_room(self, attempt: Attempt) -> bool:
         settings, size = self._settings, attempt.size
-        # Other turns' use of the budget is no reason to break a reply that the client is getting.
-        shared = self._share.hold(size) or attempt.committed
+        # Other turns' use of memory is no reason to break a reply that the client is getting.
+        shared = self._reservation.hold(size) or attempt.committed
         return shared and size <= settings.max_held_bytes and attempt.event_size <= settings.max_event_bytes
 
     async def _end(self, attempt: Attempt, out: bytes) -> Response | None:
-        client, response = self._client, self._line.response
+        client, response = self._client, self._sender.response
         client.keep_alive = None
         self._stop_recovery_clock()
         if attempt.error and not client.started:
@@ -139,7 +141,7 @@ class Driver:
         if deadline <= now or not self._has_room(retry):
             outcome.steps.pop()
             raise late() if deadline <= now else Failure(503, "holding_limit", "there is no room for a retry")
-        self._watchdog.hasten_deadline(deadline, late())
+        self._watchdog.set_deadline(deadline, late())
 
     def _stop_recovery_clock(self) -> None:
         if self._stalled_at is not None and self._turn.outcome.recovery_seconds is None:
@@ -148,18 +150,18 @@ class Driver:
 
     async def _fetch_previous(self, name: str, url: str, headers: Headers) -> Json | None:
         """The stored response that the turn continues, or None if the upstream does not give it."""
-        watchdog, line = self._watchdog, Line(self._line.upstream)
-        watchdog.hasten_deadline(watchdog.now() + self._settings.connect_timeout, _WaitedEnough())
+        watchdog, sender = self._watchdog, Sender(self._sender.upstream)
+        watchdog.set_deadline(watchdog.now() + self._settings.connect_timeout, _WaitedEnough())
         path, mark, query = url.partition("?")
         try:
             with suppress(_WaitedEnough, Failure, *MALFORMED), watchdog:
                 name = quote(name, safe="")
                 forwarding.check_path(f"/{name}")
                 url = f"{path.rstrip('/')}/{name}{mark}{query}"
-                response = await line.send("GET", url, forwarding.new_request_headers(headers), b"")
+                response = await sender.send("GET", url, forwarding.new_request_headers(headers), b"")
                 body = await response.read_all(self._settings.max_held_bytes)
                 return {"output": [dict(item) for item in loads(body)["output"]]}
         finally:
             watchdog.clear_deadline()
-            await line.hang_up()
+            sender.close()
         return None

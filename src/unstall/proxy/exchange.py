@@ -14,9 +14,9 @@ from unstall.proxy.downstream import Downstream
 from unstall.proxy.driver import Driver
 from unstall.proxy.failure import ClientGone, Failure
 from unstall.proxy.forwarding import Routes
-from unstall.proxy.incoming import Budget, Share, read_request
+from unstall.proxy.incoming import MemoryLimit, Reservation, read_request
 from unstall.proxy.response import Response
-from unstall.proxy.upstream import Line, Upstream
+from unstall.proxy.upstream import Sender, Upstream
 from unstall.telemetry.recorder import Telemetry
 
 _MODEL_CHARS = 200
@@ -24,13 +24,13 @@ _MODEL_CHARS = 200
 
 @dataclass
 class Proxy:
-    """What all exchanges share."""
+    """What all exchanges reservation."""
 
     settings: Settings
     routes: Routes
     upstream: Upstream
     telemetry: Telemetry
-    budget: Budget
+    memory: MemoryLimit
 
 
 class Exchange:
@@ -39,8 +39,8 @@ class Exchange:
         self._given: dict[bytes, bytes] = dict(scope["headers"])
         self._headers = forwarding.request_headers(scope, proxy.settings.add_forwarded)
         self._client = Downstream(receive, send, proxy.settings)
-        self._line = Line(proxy.upstream)
-        self._share = Share(proxy.budget)
+        self._sender = Sender(proxy.upstream)
+        self._reservation = Reservation(proxy.memory)
         self._outcome: Outcome | None = None
 
     async def run(self) -> None:
@@ -57,13 +57,13 @@ class Exchange:
             await self._fail(Failure(500, "internal_error", "internal error; the log says where"))
         finally:
             client.close()
-            self._share.release()
+            self._reservation.release()
             if outcome := self._outcome:
                 if outcome.result is None:
                     outcome.settle("cancelled")
                 outcome.seconds = client.watchdog.now() - client.began
                 self._proxy.telemetry.record(outcome, self._given)
-            await self._line.hang_up()
+            self._sender.close()
 
     async def _serve(self) -> None:
         scope, client = self._scope, self._client
@@ -76,13 +76,13 @@ class Exchange:
         else:
             rest = await self._relay(url, await client.read())
         if rest:
-            self._share.release()  # The request and all that was read went with the calls above.
+            self._reservation.release()  # The request and all that was read went with the calls above.
             await client.relay(rest)
 
     async def _relay(self, url: str, start: bytes) -> Response:
         client = self._client
         body = start if client.body_ended else client.upload(start)
-        response = await self._line.send(self._scope["method"], url, self._headers, body)
+        response = await self._sender.send(self._scope["method"], url, self._headers, body)
         if self._outcome:
             self._outcome.status = response.status
         client.head = lambda _: (response.status, response.headers)
@@ -93,9 +93,9 @@ class Exchange:
         """Return the reply whose rest is to be passed on unread, if there is one."""
         settings = self._settings
         outcome = self._outcome = Outcome(api.name, mode=settings.mode)
-        body, content = await read_request(self._client, self._given, settings.max_request_bytes, self._share)
+        body, content = await read_request(self._client, self._given, settings.max_request_bytes, self._reservation)
         if content is None or (head := read_head(content)) is None:
-            outcome.settle("left_alone", "unreadable_request" if self._share.hold() else "holding_limit")
+            outcome.settle("left_alone", "unreadable_request" if self._reservation.hold() else "holding_limit")
             return await self._relay(url, body)
         outcome.model = (head.model or "")[:_MODEL_CHARS]
         policy = settings.policy(outcome.model)
@@ -103,7 +103,9 @@ class Exchange:
         if mode == "off":
             self._outcome = None
             return await self._relay(url, body)
-        driver = Driver(Turn(api, content, head, policy, outcome), self._client, self._line, self._share, settings)
+        driver = Driver(
+            Turn(api, content, head, policy, outcome), self._client, self._sender, self._reservation, settings
+        )
         return await driver.run(url, forwarding.watched_headers(self._headers, mode), body)
 
     async def _fail(self, failure: Failure) -> None:

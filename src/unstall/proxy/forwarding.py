@@ -2,9 +2,11 @@
 
 import re
 import uuid
+from collections.abc import Iterable
 from urllib.parse import unquote, urlsplit
 
 from starlette.types import Scope
+from yarl import URL
 
 from unstall.core.api import APIS, Api
 from unstall.core.outcome import Outcome
@@ -40,7 +42,7 @@ class Routes:
     """Turns the path of a request into the upstream's URL."""
 
     def __init__(self, upstream: str) -> None:
-        parts = urlsplit(upstream)
+        parts = urlsplit(upstream if upstream.isascii() else str(URL(upstream)))
         self._origin, self._base = f"{parts.scheme}://{parts.netloc}", parts.path
         self._query = parts.query.split("&") if parts.query else []
 
@@ -100,7 +102,7 @@ def new_request_headers(headers: Headers) -> Headers:
     return replaced([pair for pair in headers if pair[0] not in _OF_THE_BODY], keys | _NO_CACHE)
 
 
-def reply_headers(headers: Headers) -> Headers:
+def reply_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     return _end_to_end([(name.lower(), value) for name, value in headers], _HOP_BY_HOP)
 
 

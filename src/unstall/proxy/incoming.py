@@ -10,28 +10,28 @@ from unstall.wire.compression import decompress, measure
 
 
 @dataclass
-class Budget:
+class MemoryLimit:
     """The bytes of requests and replies that all exchanges together keep in memory."""
 
     limit: int
     used: int = 0
 
 
-class Share:
-    """One exchange's part of the budget."""
+class Reservation:
+    """One exchange's part of the memory limit."""
 
-    __slots__ = ("_budget", "_size", "request")
+    __slots__ = ("_memory", "_size", "request")
 
-    def __init__(self, budget: Budget) -> None:
-        self._budget, self._size = budget, 0
+    def __init__(self, memory: MemoryLimit) -> None:
+        self._memory, self._size = memory, 0
         self.request = 0
 
     def hold(self, reply: int = 0) -> bool:
-        """Note the request and `reply` bytes as held; False when that is more than the budget has."""
-        budget, size = self._budget, self.request + reply
-        budget.used += size - self._size
+        """Note the request and `reply` bytes as held; False when that is over the limit."""
+        memory, size = self._memory, self.request + reply
+        memory.used += size - self._size
         self._size = size
-        return budget.used <= budget.limit
+        return memory.used <= memory.limit
 
     def release(self) -> None:
         self.request = 0
@@ -39,7 +39,7 @@ class Share:
 
 
 async def read_request(
-    client: Downstream, headers: dict[bytes, bytes], limit: int, share: Share
+    client: Downstream, headers: dict[bytes, bytes], limit: int, reservation: Reservation
 ) -> tuple[bytes, bytes | None]:
     """The body as it came, and its content. The content is None when it cannot be decoded or there is no room for it.
 
@@ -48,21 +48,21 @@ async def read_request(
     _check(int(headers.get(b"content-length", 0)), limit)
     buffer = io.BytesIO()  # Unlike a list that is joined, it never holds the body twice.
     while not client.body_ended:
-        share.request += buffer.write(await client.read())
-        _check(share.request, limit)
-        if not share.hold():
+        reservation.request += buffer.write(await client.read())
+        _check(reservation.request, limit)
+        if not reservation.hold():
             return buffer.getvalue(), None
     body = buffer.getvalue()
     encoding = headers.get(b"content-encoding", b"identity").decode("latin-1").lower()
     if encoding == "identity":
         return body, body
-    # Measured first, so that no large content takes memory before the limit and the budget have allowed it.
+    # Measured first, so that no large content takes memory before both limits have allowed it.
     if (measured := await asyncio.to_thread(measure, body, encoding, limit)) is None:
         return body, None
     size, content = measured
     _check(size, limit)
-    share.request += size
-    if not share.hold():
+    reservation.request += size
+    if not reservation.hold():
         return body, None
     return body, content or await asyncio.to_thread(decompress, body, encoding)
 

@@ -1,139 +1,152 @@
-"""The upstream's side: one pool of connections, and failures in words that are safe to show."""
+"""Sending requests to the upstream, and its failures in words that are safe to show."""
 
 import contextlib
 import errno
-import functools
 import os
 import socket
 import ssl
 import urllib.request
 from collections.abc import AsyncIterator
-from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
-import httpx
-from httpx_aiohttp import AiohttpTransport
+import certifi
+from yarl import URL
 
 from unstall.config.errors import UsageError
 from unstall.config.settings import Settings
+from unstall.proxy import pool
 from unstall.proxy.failure import Failure
 from unstall.proxy.forwarding import Headers, replaced
-from unstall.proxy.response import BROKEN, Response, tappable
+from unstall.proxy.response import BROKEN, Response
 
-# aiohttp does not resend a POST on a connection that has gone stale, and many servers close theirs after 5 s.
-_IDLE_SECONDS = 4
+type Body = bytes | AsyncIterator[bytes]
+
 _HEADER_BYTES = 64 * 1024
-_SLICE_BYTES = 512 * 1024
-_known_url = functools.lru_cache(maxsize=64)(httpx.URL)  # Parsing one is a good part of a small request's cost.
+_READ_BYTES = 64 * 1024  # With about twice this unread, reading pauses, and other streams get their turn.
+_SLICE_BYTES = 256 * 1024
+
+
+class _Unread(Exception):
+    """The request is known not to have reached the upstream."""
 
 
 class Upstream:
-    def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._origin = urlsplit(settings.upstream).netloc
-        self._extensions = {"timeout": {"connect": settings.connect_timeout}}
-        proxy = self._proxy()
+        self._proxy = _proxy_for(settings.upstream)
         # Loading the usual certificates takes time and memory that a plain HTTP upstream has no use for.
-        plain = settings.upstream.startswith("http:") and proxy is None
-        try:
-            self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if plain else httpx.create_ssl_context()
-        except OSError as error:
-            raise UsageError(f"cannot read the certificates that SSL_CERT_FILE names: {error.strerror}") from None
-        if settings.ca_file:
-            self._tls.load_verify_locations(settings.ca_file)
-        # Not an `httpx.AsyncClient`: that would keep one tenant's cookies for the next, and log every URL.
-        self._transport = transport or AiohttpTransport(verify=self._tls, proxy=proxy, client=self._session)
+        plain = settings.upstream.startswith("http:") and self._proxy is None
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if plain else _tls_context(settings)
+        self._session: aiohttp.ClientSession | None = None  # It can only be made in a running event loop.
 
-    async def send(self, method: str, url: str, headers: Headers, body: bytes | AsyncIterator[bytes]) -> Response:
-        try:
-            # A query can hold a key, which is not to be kept.
-            target = httpx.URL(url) if "?" in url else _known_url(url)
-        except httpx.InvalidURL:
-            raise Failure(400, "invalid_path", "the path or the query is not valid in a URL") from None
+    async def send(self, method: str, url: str, headers: Headers, body: Body) -> Response:
+        session = self._session or self._open()
         if isinstance(body, bytes) and len(body) > _SLICE_BYTES:
-            headers, body = replaced(headers, {b"content-length": b"%d" % len(body)}), _slices(body)
-        if isinstance(body, bytes):
-            # As a stream, httpx leaves `Host` and the length to aiohttp, which sets them anyway.
-            request = httpx.Request(method, target, stream=httpx.ByteStream(body), extensions=self._extensions)
-            request.read()
-        else:
-            request = httpx.Request(method, target, content=body, extensions=self._extensions)
-        request.headers = _RepeatedHeaders(headers)
+            headers = replaced(headers, {b"content-length": b"%d" % len(body)})
+        fields = [(name.decode(), _text(value)) for name, value in headers]
+        while True:  # Only a pooled connection can leave a request unread, and each does so once.
+            data = _slices(body) if isinstance(body, bytes) and len(body) > _SLICE_BYTES else body or None
+            try:
+                reply = await session.request(
+                    method, URL(url, encoded=True), headers=fields, data=data, allow_redirects=False
+                )
+            except _Unread:
+                if isinstance(body, bytes):
+                    continue
+                raise self._explain(aiohttp.ServerDisconnectedError()) from None
+            monitor = pool.current.get()
+            assert monitor
+            if method != "HEAD":  # The monitor cannot tell where the reply to a HEAD ends.
+                monitor.reply_kind = (reply.status, "content-length" in reply.headers)
+            return Response(reply, monitor)
+
+    async def close(self) -> None:
+        if self._session:
+            self._pool.end_probations()
+            await self._session.close()
+
+    def _open(self) -> aiohttp.ClientSession:
+        self._pool = pool.Pool(self._tls)
+        self._session = aiohttp.ClientSession(
+            connector=self._pool,
+            proxy=self._proxy,
+            middlewares=[self._send_once],
+            timeout=aiohttp.ClientTimeout(connect=self._settings.connect_timeout),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=["Accept", "Accept-Encoding", "Content-Type", "User-Agent"],
+            auto_decompress=False,
+            read_bufsize=_READ_BYTES,
+            max_line_size=_HEADER_BYTES,
+            max_field_size=_HEADER_BYTES,
+            max_headers=1000,
+        )
+        return self._session
+
+    async def _send_once(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """Raises only errors of ours: on one of its own, aiohttp would repeat a GET, a PUT or a DELETE."""
+        pool.current.set(None)
         try:
-            return Response(await self._transport.handle_async_request(request))
+            return await send(request)
         except BROKEN as error:
             # aiohttp keeps the error on the connection, and through its traceback the request's body.
             for each in (error, error.__cause__):
                 if each:
                     each.__traceback__ = None
-            raise self._explain(error) from None
-
-    async def close(self) -> None:
-        await self._transport.aclose()
-
-    def _session(self) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(
-            connector=tappable(aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=self._tls)),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            max_line_size=_HEADER_BYTES,
-            max_field_size=_HEADER_BYTES,
-            max_headers=1000,
-        )
-
-    def _proxy(self) -> httpx.Proxy | None:
-        proxies = urllib.request.getproxies()
-        url = proxies.get(urlsplit(self._settings.upstream).scheme) or proxies.get("all")
-        if not url or urllib.request.proxy_bypass(self._origin):
-            return None
-        with contextlib.suppress(ValueError, httpx.InvalidURL):
-            proxy = httpx.Proxy(url if "://" in url else f"http://{url}")
-            if proxy.url.scheme in ("http", "https"):
-                return proxy
-        raise UsageError("HTTP_PROXY, HTTPS_PROXY or ALL_PROXY is no HTTP proxy; or list the upstream in NO_PROXY")
+            monitor = pool.current.get()
+            raise (_Unread() if monitor and monitor.request_unread else self._explain(error)) from None
 
     def _explain(self, error: BaseException) -> Failure:
-        # The libraries' own messages can quote the URL's query and the reply's bytes.
-        cause = error.__cause__ if isinstance(error, httpx.TransportError) and error.__cause__ else error
+        # The library's own messages can quote the URL's query and the reply's bytes.
         where = f"the upstream at {self._origin}"
-        if isinstance(error, httpx.TimeoutException):
-            return Failure(
-                504, "upstream_timeout", f"no connection to {where} within {self._settings.connect_timeout:g} s"
-            )
-        if isinstance(error, httpx.ProxyError):
-            why = "the proxy named in the environment failed"
-        elif isinstance(cause, aiohttp.ClientConnectorCertificateError):
-            why = (
-                f"its TLS certificate is not trusted ({getattr(cause.certificate_error, 'verify_message', 'invalid')})"
-            )
-        elif isinstance(cause, aiohttp.ClientSSLError):
-            why = "the TLS handshake failed"
-        elif isinstance(cause, aiohttp.ClientConnectorError):
-            unknown = isinstance(cause.os_error, socket.gaierror)
-            why = "its name does not resolve" if unknown else os.strerror(cause.errno or errno.ECONNREFUSED).lower()
-        elif isinstance(cause, aiohttp.ClientResponseError | aiohttp.http.HttpProcessingError):
-            return Failure(502, "upstream_invalid", f"{where} did not answer in valid HTTP")
-        else:
-            return Failure(502, "upstream_cut", f"{where} closed the connection without a reply")
+        match error:
+            case aiohttp.ConnectionTimeoutError():
+                seconds = self._settings.connect_timeout
+                return Failure(504, "upstream_timeout", f"no connection to {where} within {seconds:g} s")
+            case aiohttp.ClientProxyConnectionError() | aiohttp.ClientHttpProxyError():
+                why = "the proxy named in the environment failed"
+            case aiohttp.ClientConnectorCertificateError(certificate_error=cause):
+                why = f"its TLS certificate is not trusted ({getattr(cause, 'verify_message', 'invalid')})"
+            case aiohttp.ClientSSLError():
+                why = "the TLS handshake failed"
+            case aiohttp.ClientConnectorError(os_error=socket.gaierror()):
+                why = "its name does not resolve"
+            case aiohttp.ClientConnectorError():
+                why = os.strerror(error.errno or errno.ECONNREFUSED).lower()
+            case aiohttp.ClientResponseError():
+                return Failure(502, "upstream_invalid", f"{where} did not answer in valid HTTP")
+            case _:
+                return Failure(502, "upstream_cut", f"{where} closed the connection without a reply")
         return Failure(502, "upstream_unreachable", f"cannot reach {where}: {why}")
 
 
-class Line:
-    """One request to the upstream at a time. The next, or hanging up, cancels what is left of the last."""
+class Sender:
+    """Sends one request at a time. The next request, or `close`, cancels what is left of the last."""
 
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream
         self.response: Response | None = None
 
-    async def send(self, method: str, url: str, headers: Headers, body: bytes | AsyncIterator[bytes]) -> Response:
-        await self.hang_up()
+    async def send(self, method: str, url: str, headers: Headers, body: Body) -> Response:
+        self.close()
         self.response = await self.upstream.send(method, url, headers, body)
         return self.response
 
-    async def hang_up(self) -> None:
-        response, self.response = self.response, None
-        if response:
-            await response.close()
+    def close(self) -> None:
+        if self.response:
+            self.response.close()
+        self.response = None
+
+
+def _text(value: bytes) -> str:
+    """aiohttp writes headers in UTF-8 only. A value in Latin-1 keeps its characters, but not its bytes."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1")
 
 
 async def _slices(body: bytes) -> AsyncIterator[bytes]:
@@ -142,8 +155,26 @@ async def _slices(body: bytes) -> AsyncIterator[bytes]:
         yield body[start : start + _SLICE_BYTES]
 
 
-class _RepeatedHeaders(httpx.Headers):
-    """aiohttp reads headers through `items`, which would join those that repeat."""
+def _tls_context(settings: Settings) -> ssl.SSLContext:
+    file, folder = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
+    try:
+        tls = ssl.create_default_context(cafile=file or (None if folder else certifi.where()), capath=folder or None)
+    except OSError as error:
+        raise UsageError(f"cannot read the certificates that SSL_CERT_FILE names: {error.strerror}") from None
+    # Like curl and Node, accept a CA without the extensions that `openssl req -x509` leaves out.
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    if settings.ca_file:
+        tls.load_verify_locations(settings.ca_file)
+    return tls
 
-    def items(self) -> Any:
-        return self.multi_items()
+
+def _proxy_for(upstream: str) -> URL | None:
+    parts, proxies = urlsplit(upstream), urllib.request.getproxies()
+    url = proxies.get(parts.scheme) or proxies.get("all")
+    if not url or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    with contextlib.suppress(ValueError):
+        proxy = URL(url if "://" in url else f"http://{url}")
+        if proxy.scheme in ("http", "https") and proxy.host:
+            return proxy
+    raise UsageError("HTTP_PROXY, HTTPS_PROXY or ALL_PROXY is no HTTP proxy; or list the upstream in NO_PROXY")

@@ -45,7 +45,7 @@ class Watchdog:
         if not isinstance(self._error, ClientGone):
             self._error = error
 
-    def hasten_deadline(self, when: float, error: Exception) -> None:
+    def set_deadline(self, when: float, error: Exception) -> None:
         """Interrupt at `when`, unless there is an earlier deadline."""
         if self._deadline is None or when < self._deadline.when():
             self.clear_deadline()

@@ -53,7 +53,7 @@ class Visit:
         try:
             content = await response.read_all(self._settings.max_held_bytes)
         finally:
-            await response.close()
+            response.close()
         return forwarding.describe(response.status, response.headers), content
 
     async def _post(self, api: Api, body: bytes) -> Answer:
