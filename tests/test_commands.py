@@ -21,11 +21,12 @@ async def http():
         yield client
 
 
-async def test_the_demo_shows_what_the_readme_says():
-    status, out, errors = await run("demo")
+async def test_the_demo_shows_what_the_readme_says(upstream):
+    status, out, errors = await run("demo", http_proxy=upstream.origin, no_proxy="", UNSTALL_MODE="off")
     assert (status, errors) == (0, "")
     assert "scripted" in out and re.search(r"\(nothing\) +408 pens", out)
     assert out in (Path(__file__).parent.parent / "README.md").read_text()
+    assert "finish stop" in out and "recovered by nudge" in out  # The first step of the ladder after a stop.
 
 
 async def test_the_demo_stays_up_for_its_curl_command_and_for_sdks(http):

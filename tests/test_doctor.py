@@ -1,4 +1,4 @@
-"""`unstall doctor` against scripted models."""
+"""`unstall doctor` against scripted models, over real sockets."""
 
 import re
 import tomllib
@@ -6,57 +6,89 @@ import tomllib
 import pytest
 
 from tests.harness.command import run
-from tests.harness.upstream import Reply, json_reply, refusal
-from tests.harness.wires import CHAT_JSON, RESPONSES_JSON
+from tests.harness.upstream import CUT, HANG, RESET, SSE, Reply, json_reply, refusal
+from tests.harness.wires import CHAT, RESPONSES, chunk, stream
+from unstall.commands import client
 from unstall.commands.doctor.trials import ANSWER
 from unstall.commands.doctor.visit import Visit
 from unstall.config.errors import UsageError
 from unstall.config.settings import Settings
 
+NAME = "the[1].model"
+THOUGHT = "count."  # How the stall ends, and so what a retry carries.
+ORDER = [("order_labels", f'{{"bags": {ANSWER}}}')]
 
-def model(answers, has_responses=True):
-    """A model that spends its cap thinking, unless `answers(wire, body)`."""
+
+def model(answers, *, ends_early=lambda wire, body: False, apis=(CHAT,)):
+    """A model that spends its cap thinking, unless `answers(wire, body)` is true or is a reply."""
 
     def respond(request):
         if request.method == "GET":
-            return json_reply({"data": [{"id": "the[1].model"}]})
-        wire = CHAT_JSON if "chat" in request.target else RESPONSES_JSON
-        if wire is RESPONSES_JSON and not has_responses:
-            return refusal("Not found", 404)
-        answer = answers(wire, request.json)
-        return (
-            answer
-            if isinstance(answer, Reply)
-            else wire.reply(text=ANSWER)
-            if answer
-            else wire.reply("Let me count.", cut=True)
-        )
+            return json_reply({"data": [{"id": NAME}]})
+        wire, body = CHAT if "chat" in request.target else RESPONSES, request.json
+        answer = answers(wire, body) if wire in apis else refusal("Not found", 404)
+        if isinstance(answer, Reply):
+            return answer
+        if "tools" in body and THOUGHT in str(body) and ends_early(wire, body):
+            return wire.reply(text="The labels are ordered.")
+        if not answer:
+            return wire.reply(f"Let me think, and {THOUGHT}", cut=True)
+        return wire.reply(calls=ORDER) if "tools" in body else wire.reply(text=ANSWER)
 
     return respond
 
 
-async def advice(upstream, capsys):
-    """The settings that the doctor's TOML gives the model."""
-    await Visit(Settings(upstream=upstream.origin), "", 256).run(None)
-    out = capsys.readouterr().out
-    return Settings(upstream=upstream.origin, **tomllib.loads(out[out.index("[models.") :])).policy("the[1].model")
+def effort_none(wire, body):
+    return wire.effort(body) == "none"
+
+
+def raised(wire, body):
+    return body[wire.cap] > 65
+
+
+@pytest.fixture
+def visit(upstream, capsys):
+    async def visit(respond, **settings):
+        """What the doctor prints, and the policy that its TOML gives the model."""
+        upstream.respond = respond
+        await Visit(Settings(upstream=upstream.origin, **settings), "", 65).run(None)
+        out = capsys.readouterr().out
+        assert len(upstream.requests) <= int(re.match(r"At most (\d+) requests", out)[1])
+        return out, Settings(upstream=upstream.origin, **tomllib.loads(out[out.index("[models.") :])).policy(NAME)
+
+    return visit
 
 
 async def test_the_doctor_says_first_what_it_will_ask_and_then_what_works(upstream):
-    upstream.respond = model(
-        lambda wire, body: refusal("Unknown\nfield") if "thinking" in body else wire.effort(body) == "none"
-    )
+    def answers(wire, body):
+        if "thinking" in body:
+            return refusal("Unknown\nfield sk-1")
+        return effort_none(wire, body) or ("tools" in body and THOUGHT in str(body))
 
-    status, out, progress = await run("doctor", "--upstream", f"{upstream.origin}/v1/", OPENAI_API_KEY=" k\n")
+    upstream.respond = model(answers, apis=(CHAT, RESPONSES))
+
+    status, out, progress = await run("doctor", "--upstream", f"{upstream.origin}/v1/", OPENAI_API_KEY=" sk-1\n")
 
     promised = int(re.match(r"At most (\d+) requests", out)[1])
-    assert status == 0 and len(upstream.requests) == promised - 1  # The cap had its usual name.
-    assert progress.splitlines()[-1].startswith(f"[{promised - 1}/{promised}] ")
-    assert {request.headers["authorization"] for request in upstream.requests} == {"Bearer k"}
+    assert status == 0 and len(upstream.requests) <= promised
+    assert progress.splitlines()[-1].startswith(f"[{len(upstream.requests)}/{promised}] ")
+    assert {request.headers["authorization"] for request in upstream.requests} == {"Bearer sk-1"}
+    assert all(request.json["stream"] for request in upstream.requests[1:])
+    assert len({request.dropped for request in upstream.requests}) < len(upstream.requests) / 2  # Connections.
     for api in ("chat", "responses"):
-        assert re.search(rf"{api} +think_less +effort none +no +5 +answered\n", out)
-        assert re.search(rf"{api} +think_less +thinking.type +refused: HTTP 400, Unknown field\n", out)
-        assert re.search(rf"{api} +nudge +yes +5 +stalled again\n", out)
+        assert re.search(rf"{api} +question +defaults +answered\n", out)
+        assert re.search(rf"{api} +question +think_less +effort none +no +5 +answered\n", out)
+        assert re.search(rf"{api} +question +think_less +thinking.type +refused: HTTP 400, Unknown field \.\.\.\n", out)
+        assert re.search(rf"{api} +question +nudge +yes +5 +stalled again\n", out)
+        assert re.search(rf"{api} +job +defaults +no +5 +went on\n", out)
+    assert "The defaults work" in out
+
+
+async def test_the_doctor_keeps_its_own_traffic_away_from_an_http_proxy(upstream):
+    upstream.respond = model(effort_none)  # It is the HTTP proxy too.
+    variables = {"http_proxy": upstream.origin, "no_proxy": "", "NO_PROXY": ""}
+    _, out, _ = await run("doctor", "--upstream", upstream.origin, **variables)
+    assert all(request.target.startswith(f"{upstream.origin}/") for request in upstream.requests)
     assert "The defaults work" in out
 
 
@@ -68,28 +100,93 @@ async def test_the_doctor_says_first_what_it_will_ask_and_then_what_works(upstre
         (lambda _: refusal("No formats here"), "no +5 +refused: HTTP 400, No formats here"),
     ],
 )
-async def test_the_doctor_tries_a_draft_and_then_the_format(upstream, capsys, formatted, result):
-    upstream.respond = model(
-        lambda wire, body: formatted(wire) if "json_schema" in str(body) else wire.effort(body) == "none"
+async def test_the_doctor_tries_a_draft_and_then_the_format(visit, formatted, result):
+    def answers(wire, body):
+        return formatted(wire) if "json_schema" in str(body) else effort_none(wire, body)
+
+    out, _ = await visit(model(answers, apis=(CHAT, RESPONSES)))
+    assert re.findall(rf"(\w+) +question +draft +{result}\n", out) == ["chat", "responses"]
+
+
+async def test_the_doctor_advises_the_switch_that_works(visit):
+    _, policy = await visit(model(lambda _, body: body.get("enable_thinking") is False))
+    assert policy.thinking_off["enable_thinking"] is False
+
+
+async def test_the_doctor_advises_another_step_when_no_switch_works(visit):
+    _, policy = await visit(model(raised))
+    assert policy.steps_after_cap == ("raise_cap",)
+
+
+async def test_the_doctor_does_not_praise_defaults_whose_every_reply_is_wrong(visit):
+    out, _ = await visit(
+        model(lambda wire, body: effort_none(wire, body) and "tools" not in body and wire.reply(text="7"))
     )
-    await Visit(Settings(upstream=upstream.origin), "", 256).run(None)
-    assert re.findall(rf"(\w+) +draft +{result}\n", capsys.readouterr().out) == ["chat", "responses"]
+    assert re.search(r"defaults +answered wrongly", out) and "The defaults work" not in out
 
 
-async def test_the_doctor_advises_the_switch_that_works(upstream, capsys):
-    upstream.respond = model(lambda _, body: body.get("enable_thinking") is False, has_responses=False)
-    assert (await advice(upstream, capsys)).thinking_off["enable_thinking"] is False
+async def test_the_doctor_advises_neither_defaults_nor_a_switch_nor_a_step_that_ends_a_job_early(visit):
+    out, policy = await visit(model(lambda _, body: THOUGHT in str(body), ends_early=lambda *asked: not raised(*asked)))
+    for tried in ("defaults", r"think_less +\S+", "nudge"):
+        assert re.search(rf"chat +job +{tried} +no +5 +ended early\n", out)
+    assert (policy.steps_after_cap, policy.steps_after_stop, policy.thinking_off) == (("raise_cap",),) * 2 + (None,)
 
 
-async def test_the_doctor_advises_another_step_when_no_switch_works(upstream, capsys):
-    upstream.respond = model(lambda wire, body: body[wire.cap] > 256)
-    assert (await advice(upstream, capsys)).steps_after_cap == ("raise_cap",)
+async def test_when_everything_ends_a_job_early_the_doctor_advises_to_pass_the_stall(visit):
+    _, policy = await visit(model(effort_none, ends_early=lambda *_: True))
+    assert policy.mode == "observe"
 
 
-async def test_the_doctor_uses_the_name_that_the_upstream_has_for_the_cap(upstream, capsys):
-    upstream.respond = model(lambda _, body: "max_tokens" in body and refusal("Use max_completion_tokens"), False)
-    await advice(upstream, capsys)
-    assert 512 in [request.json.get("max_completion_tokens") for request in upstream.requests[1:]]
+async def test_the_doctor_says_when_it_could_not_try_a_job(visit):
+    out, _ = await visit(model(lambda wire, body: "tools" in body or effort_none(wire, body)))
+    assert "no stall in mid-job" in out and " job " not in out
+
+
+async def test_the_doctor_asks_in_the_form_that_the_upstream_takes(visit, upstream):
+    def answers(_, body):
+        if "max_tokens" in body:
+            return refusal("Use max_completion_tokens")
+        return "stream_options" in body and refusal("Unknown field stream_options", 422)
+
+    await visit(model(answers))
+    assert 130 in [request.json.get("max_completion_tokens") for request in upstream.requests[1:]]
+
+
+async def test_an_upstream_that_refuses_every_retry_gets_no_more_requests_than_were_announced(visit):
+    out, _ = await visit(model(lambda _, body: THOUGHT in str(body) and refusal("Unknown field reasoning_effort")))
+    assert re.search(r"nudge +refused: HTTP 400", out) and "The defaults work" not in out
+
+
+FAILURES = {
+    "silent": Reply([], before=[HANG]),
+    "silent in mid-stream": stream(chunk(reasoning_content="Hm"), HANG),
+    "closed": Reply([], before=[CUT]),
+    "reset in mid-stream": stream(chunk(reasoning_content="Hm"), RESET),
+    "not HTTP": Reply([], before=[b"SSH-2.0\r\n\r\n", CUT]),
+    "an error event": stream({"error": {"message": "Overloaded"}}),
+    "not JSON": Reply([b"data: {\n\n"], SSE),
+    "other shapes": stream({"choices": 1, "usage": []}),
+    "false gzip": Reply([b"{}"], headers=[("Content-Encoding", "gzip")]),
+}
+
+
+@pytest.mark.parametrize("name", ["m", None])
+@pytest.mark.parametrize("failure", FAILURES)
+async def test_an_upstream_that_fails_from_the_start_is_a_usage_error(upstream, failure, name):
+    upstream.respond = lambda _: FAILURES[failure]
+    with pytest.raises(UsageError, match="upstream"):
+        await Visit(Settings(upstream=upstream.origin, upstream_timeout=0.3), "", 256).run(name)
+
+
+async def test_each_failure_of_a_retry_is_a_row_of_the_table(visit):
+    failures = list(FAILURES.values())
+
+    def answers(wire, body):
+        switched = wire.effort(body) == "low" or THOUGHT in str(body) or "enable_thinking" in body
+        return switched and "tools" not in body and (failures.pop() if len(failures) > 1 else failures[0])
+
+    out, _ = await visit(model(answers), upstream_timeout=2)
+    assert len(re.findall(r"think_less .* failed: ", out)) == 8 and "The defaults work" not in out
 
 
 @pytest.mark.parametrize(
@@ -100,7 +197,7 @@ async def test_the_doctor_uses_the_name_that_the_upstream_has_for_the_cap(upstre
         (refusal("Not found", 404), "m", "check --upstream"),
         (Reply([b"<html>"], "text/html"), "m", "check --upstream"),
         (json_reply({"data": [{"id": "a"}, {"id": "b"}]}), None, "give --model; the upstream has 2: 'a', 'b'"),
-        (CHAT_JSON.reply(text="54"), "m", "try a lower --cap"),
+        (CHAT.reply(text="54"), "m", "try a lower --cap"),
         (refusal("Slow down", 429), "m", "HTTP 429, Slow down"),
     ],
 )
@@ -110,11 +207,32 @@ async def test_the_doctor_explains_a_wrong_url_key_or_model(upstream, reply, nam
         await Visit(Settings(upstream=upstream.origin), "sk-1", 256).run(name)
 
 
-async def test_the_doctor_explains_an_upstream_that_is_not_there_in_one_line(upstream):
+async def test_the_doctor_explains_an_upstream_that_is_silent_or_not_there_in_one_line(upstream):
+    upstream.respond = lambda _: FAILURES["silent"]
+    command = ("doctor", "--upstream", upstream.origin, "--model", "m")
+    status, _, errors = await run(*command, UNSTALL_UPSTREAM_TIMEOUT="1")
+    assert (status, errors) == (2, "unstall: the upstream sent nothing for 1 s; check --upstream\n")
+
     await upstream.stop()
-    status, _, errors = await run("doctor", "--upstream", upstream.origin, "--model", "m")
+    status, _, errors = await run(*command)
     where = f"127.0.0.1:{upstream.port}"
     assert (status, errors) == (
         2,
         f"unstall: cannot reach the upstream at {where}: connection refused; check --upstream\n",
     )
+
+
+@pytest.mark.parametrize(
+    ("deltas", "text", "thought"),
+    [
+        ([{"content": "<think>Hm"}, {"content": ".</think> 54"}], "54", True),
+        ([{"content": "\n<think>Hm"}], "", True),
+        ([{"content": "<think>\n\n</think>54"}], "54", False),
+        ([{"content": [{"type": "thinking", "thinking": []}, {"type": "text", "text": "54"}]}], "54", True),
+        ([{"reasoning": "Hm"}, {"content": "54"}], "54", True),
+    ],
+)
+async def test_the_doctor_tells_thinking_from_text_in_each_dialect(upstream, proxy, deltas, text, thought):
+    upstream.script(stream(*(chunk(**delta) for delta in deltas), chunk("stop")))
+    reply = client.CHAT.reply(await proxy.ask(CHAT, headers={"x-unstall": "off"}))
+    assert (reply.text, reply.thought) == (text, thought)

@@ -10,7 +10,7 @@ from unstall.wire import sse
 from unstall.wire.json import Json
 
 QUESTION = "A shelf holds 17 boxes of 24 pens. How many pens is that?"
-THOUGHT = "17 x 24 = 17 x 20 + 17 x 4 = 340 + 68, so"
+THOUGHT = "17 x 24 = 17 x 20 + 17 x 4 = 340 + 68 = 408."
 ANSWER = "408 pens."
 
 app = FastAPI(openapi_url=None)
