@@ -6,7 +6,7 @@ pair up with the client's, whatever the peer between them did with the connectio
 
 import gzip
 import re
-import sys
+from compression import zstd
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -15,11 +15,6 @@ from random import Random
 from bench.speed.history import request_body
 from bench.speed.replies import Writes, reply, speech
 from bench.speed.workloads import Workload
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 CODECS = {"gzip": gzip, "zstd": zstd}
 MARK = "lane-{:06}"
