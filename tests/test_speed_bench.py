@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from bench.speed import measure as measuring
+from bench.speed.check import REQUESTS, check
 from bench.speed.lanes import lanes
 from bench.speed.load import Exchange
 from bench.speed.measure import Sample, measure
@@ -92,6 +93,13 @@ def test_a_direct_connection_passes(workload, direct, upstream):
     sample = measure(workload, direct, upstream, seed=1)
     assert (sample.requests, sample.faults) == (2, [])
     assert ("event_p50_ms" in sample.figures) == workload.stream
+
+
+@each([*STREAMED[:2], replace(PLAIN[0], encoding="zstd")])
+def test_the_httpx_check_passes_right_replies_and_fails_a_stall(workload, direct, upstream):
+    assert check(workload, direct, upstream, seed=1) == []
+    # With no proxy in between, the client gets the stall and the answer in turn.
+    assert len(check(replace(workload, stall=True), direct, upstream, seed=1)) == (REQUESTS + 1) // 2
 
 
 def test_lost_input_is_an_error_and_earns_no_throughput(direct, upstream, monkeypatch):

@@ -34,7 +34,8 @@ def arguments() -> argparse.Namespace:
     add("--seconds", type=float, help="the length of each sample, in place of the workload's own")
     add("--warm-up", type=float, default=1, metavar="FACTOR", help="scales every warm-up")
     add("--profile", default="", metavar="COMMAND", help="put before unstall's command: 'py-spy record -o cpu.svg --'")
-    add("--smoke", action="store_true", help="one request a workload and peer: reports only wrong replies")
+    add("--python", default=sys.executable, metavar="PATH", help="time the unstall that this Python has installed")
+    add("--smoke", action="store_true", help="a few requests a workload and peer: reports only wrong replies")
     add("--list", action="store_true", help="print the chosen workloads and their peers, and stop")
     add("--out", type=Path, default=CACHE / "speed", help="the folder for report.md, results.json and the logs")
     args = parser.parse_args()
@@ -93,14 +94,13 @@ def main() -> int:
     for name in PEERS:
         (folder / f"{name}.log").unlink(missing_ok=True)
 
+    launcher = [*shlex.split(args.profile), args.python]
     about, began = setting(), monotonic()
     results: Results = {}
     try:
         with (
             closing(Upstream()) as upstream,
-            closing(
-                Schedule(upstream, folder, args.seed, args.repeats, args.warm_up, shlex.split(args.profile))
-            ) as plan,
+            closing(Schedule(upstream, folder, args.seed, args.repeats, args.warm_up, launcher)) as plan,
         ):
             for workload in workloads:
                 print(f"{monotonic() - began:4.0f} s  {workload.name}", file=sys.stderr)

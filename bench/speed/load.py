@@ -1,4 +1,8 @@
-"""The load generator: it sends pre-built bytes, keeps what comes back, and notes when it came."""
+"""The load generator: it sends pre-built bytes, keeps what comes back, and notes when it came.
+
+It does not use httpx, which needs more CPU for a request than the faster peers do, and so would be what is measured.
+`check` sends each workload through httpx as well, untimed.
+"""
 
 import asyncio
 import gc

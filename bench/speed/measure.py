@@ -11,7 +11,7 @@ from bench.speed.lanes import Lane, lanes
 from bench.speed.load import Exchange, generate
 from bench.speed.peers import Hop
 from bench.speed.upstream import Served, Upstream
-from bench.speed.verify import fault, read
+from bench.speed.verify import lane_faults, read
 from bench.speed.workloads import MB, Workload
 
 PERCENTILES = {"p50": 0.5, "p99": 0.99, "max": 1.0}
@@ -43,10 +43,7 @@ def measure(workload: Workload, hop: Hop, upstream: Upstream, seed: int) -> Samp
     delays: dict[str, list[float]] = defaultdict(list)
     good = 0
     for index, (lane, asked) in enumerate(zip(plan, exchanges, strict=True)):
-        found = [problem for exchange in asked if (problem := fault(lane, exchange, hop.peer.verbatim))]
-        # An answer from a cache, or a retry of a healthy turn, would look right to the client.
-        if not found and len(notes[index]) != len(asked) * len(lane.script.attempts):
-            found = [f"{len(notes[index])} upstream requests for {len(asked)} replies"]
+        found = lane_faults(lane, asked, len(notes[index]), hop.peer.verbatim)
         faults += found
         if not found and index < workload.connections:
             good += len(asked)

@@ -4,7 +4,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -53,7 +52,8 @@ PEERS = {
         verbatim=False,
         slow=True,
     ),
-    "unstall": Peer(("$python", "-m", "unstall", "serve", "--upstream", "$upstream", "--port", "$port"), warm_up=0.4),
+    # `Schedule` puts the Python in front.
+    "unstall": Peer(("-m", "unstall", "serve", "--upstream", "$upstream", "--port", "$port"), warm_up=0.4),
 }
 
 
@@ -71,7 +71,6 @@ class Hop:
         self.processes: list[psutil.Process] = []
         self.start_seconds = self.idle_memory = 0.0
         values = {
-            "python": sys.executable,
             "cache": CACHE,
             "folder": log.parent,
             "config": log.parent / peer.config,

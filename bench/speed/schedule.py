@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from bench.speed.check import check
 from bench.speed.measure import Sample, measure, measure_start
 from bench.speed.peers import PEERS, Hop
 from bench.speed.upstream import Upstream
@@ -20,7 +21,7 @@ class Schedule:
     seed: int
     repeats: int
     warm_up: float  # a factor on each peer's own time
-    profiler: list[str]
+    launcher: list[str]  # what runs unstall: a Python, perhaps under a profiler
     hops: dict[tuple[str, ...], Hop] = field(default_factory=dict)
 
     def run(self, workload: Workload) -> dict[str, list[Sample]]:
@@ -36,12 +37,14 @@ class Schedule:
                 else:
                     with closing(self.start(name, workload.flags)) as hop:
                         samples[name].append(measure_start(hop))
+        for name, hop in hops.items():
+            samples[name][-1].faults += check(workload, hop, self.upstream, self.seed)
         return samples
 
     def start(self, name: str, flags: tuple[str, ...]) -> Hop:
         peer = PEERS[name]
         if name == "unstall":
-            peer = replace(peer, command=(*self.profiler, *peer.command, *flags))
+            peer = replace(peer, command=(*self.launcher, *peer.command, *flags))
         return Hop(peer, self.upstream.port, self.folder / f"{name}.log")
 
     def warm_hop(self, name: str, workload: Workload) -> Hop:

@@ -26,6 +26,15 @@ class Reading:
     chars: list[int] = field(default_factory=list)
 
 
+def lane_faults(lane: Lane, asked: list[Exchange], served: int, verbatim: bool) -> list[str]:
+    """What is wrong with a lane's replies, for which the upstream got `served` requests."""
+    found = [problem for exchange in asked if (problem := fault(lane, exchange, verbatim))]
+    # An answer from a cache, or a retry of a healthy turn, would look right to the client.
+    if not found and served != len(asked) * len(lane.script.attempts):
+        return [f"{served} upstream requests for {len(asked)} replies"]
+    return found
+
+
 def fault(lane: Lane, exchange: Exchange, verbatim: bool) -> str:
     """What is wrong with a reply, or "". A `verbatim` peer must pass a healthy reply on byte for byte."""
     workload = lane.workload
