@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from dataclasses import replace
 
 import pytest
 
@@ -13,6 +14,7 @@ from unstall.commands.doctor.trials import ANSWER
 from unstall.commands.doctor.visit import Visit
 from unstall.config.errors import UsageError
 from unstall.config.settings import Settings
+from unstall.proxy.pool import PROBATION_SECONDS
 
 NAME = "the[1].model"
 THOUGHT = "count."  # How the stall ends, and so what a retry carries.
@@ -63,7 +65,9 @@ async def test_the_doctor_says_first_what_it_will_ask_and_then_what_works(upstre
     def answers(wire, body):
         if "thinking" in body:
             return refusal("Unknown\nfield sk-1")
-        return effort_none(wire, body) or ("tools" in body and THOUGHT in str(body))
+        if "tools" in body and THOUGHT not in str(body):  # Meanwhile the pool sees that connections stay open.
+            return replace(wire.reply(f"Let me think, and {THOUGHT}", cut=True), before=[PROBATION_SECONDS + 0.2])
+        return effort_none(wire, body) or "tools" in body
 
     upstream.respond = model(answers, apis=(CHAT, RESPONSES))
 
