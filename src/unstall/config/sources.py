@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
-from pydantic_settings import BaseSettings, EnvSettingsSource, InitSettingsSource
+from pydantic_settings import BaseSettings, EnvSettingsSource, InitSettingsSource, SettingsConfigDict
 
 from unstall.config.errors import UsageError
 from unstall.config.settings import Settings
@@ -38,7 +38,9 @@ def load(flags: Mapping[str, Any]) -> Settings:
     flags = {key: value for key, value in flags.items() if value is not None}
     path = bare(flags.pop("config", os.environ.get("UNSTALL_CONFIG")))
 
-    class Loaded(BaseSettings, Settings, env_prefix="UNSTALL_", enable_decoding=False):
+    class Loaded(BaseSettings, Settings):
+        model_config = SettingsConfigDict(env_prefix="UNSTALL_", enable_decoding=False)
+
         @classmethod
         def settings_customise_sources(cls, settings_cls: Any, init_settings: Any, *_: Any, **__: Any) -> Any:
             return init_settings, _Variables(cls), InitSettingsSource(cls, _file(Path(path)) if path else {})
