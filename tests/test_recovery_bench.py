@@ -1,66 +1,55 @@
 """The recovery benchmark, against a scripted upstream on a real socket and a real `unstall serve`."""
 
 import json
-import re
+import shutil
 import socket
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+from bench.recovery import apis
 from bench.recovery.cli import main
-from bench.recovery.grade import Grade, grade
-from bench.recovery.intervals import bootstrap_mean, wilson
-from bench.recovery.reply import is_stall
-from bench.recovery.strategies import PRESETS, STANDARD
-from bench.recovery.summary import Score, targets
-from bench.recovery.tasks import KINDS, make_task
+from bench.recovery.jobs import JOB_KINDS, make_job
+from bench.recovery.proxy import FORGE_VENV
+from bench.recovery.reply import Reply
+from bench.recovery.strategies import ROOT
+from bench.recovery.tasks import TASK_KINDS, make_task
 
-THOUGHT = "Let me work through the figures one by one"
-TASKS = [make_task(1, kind, index) for kind in KINDS for index in range(12)]
-
-
-def completion(content="", *, calls=(), finish="stop", reasoning=None, tokens=10):
-    message = {"role": "assistant", "content": content}
-    if reasoning:
-        message["reasoning_content"] = reasoning
-    if calls:
-        functions = [{"name": call["name"], "arguments": json.dumps(call["arguments"])} for call in calls]
-        message["tool_calls"] = [{"id": "c", "type": "function", "function": function} for function in functions]
-    return {
-        "id": "x",
-        "object": "chat.completion",
-        "choices": [{"index": 0, "message": message, "finish_reason": "tool_calls" if calls else finish}],
-        "usage": {"prompt_tokens": 50, "completion_tokens": tokens, "total_tokens": 50 + tokens},
-    }
+THOUGHT = "Let me look at what is left. " * 30 + "That is all."
+CASES = [make_job(1, kind, index) for kind in JOB_KINDS for index in range(6)]
+CASES += [make_task(1, kind, 0) for kind in TASK_KINDS]
+AMPLE = 2048
 
 
-def task_of(body):
-    return next(task for task in TASKS if task.request["messages"][0] == body["messages"][0])
+def cap_of(body):
+    return body.get("max_tokens") or body.get("max_output_tokens")
 
 
-def is_retry(body):
-    return body["messages"] != task_of(body).request["messages"]
-
-
-def overthinker(body):
-    """Spends any small cap on thinking. With thinking off it is right only if it is shown its earlier work."""
-    task = task_of(body)
-    if body.get("max_tokens", 9999) <= 256 and body.get("reasoning_effort") != "none":
-        return 200, completion(finish="length", reasoning=THOUGHT, tokens=256)
-    if body.get("reasoning_effort") == "none" and THOUGHT not in json.dumps(body):
-        return 200, completion(json.dumps({"guess": 0}))
-    return 200, completion(calls=[task.expected]) if task.kind == "call" else completion(json.dumps(task.expected))
+def able(body):
+    """Makes the right move. With the ample cap it thinks at length first."""
+    opening = (body.get("messages") or body["input"])[0]
+    task = next(task for task in CASES if task.request["messages"][0] == opening)
+    calls = {"step": task.expected, "call": [task.expected]}.get(task.kind, [])[:1]
+    calls = [call | {"arguments": json.dumps(call["arguments"])} for call in calls]
+    text = "" if calls or task.kind == "silent" else json.dumps(task.expected or "Done.")
+    thinks = cap_of(body) == AMPLE or task.kind == "silent"
+    return Reply(text, THOUGHT * thinks, calls, output_tokens=500 if cap_of(body) == AMPLE else 10)
 
 
 class Model(ThreadingHTTPServer):
     request_queue_size = 64
-    script = staticmethod(overthinker)
+    script = staticmethod(able)
 
     def handle_error(self, request, client_address):
         """A run that fails hangs up on its other requests."""
+
+    @property
+    def retries(self):
+        return [body for body in self.seen if cap_of(body) != AMPLE]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -68,10 +57,18 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.seen.append(body)
         self.server.keys.add(self.headers["authorization"])
-        status, reply = self.server.script(body)
+        api = next(api for api in apis.APIS.values() if self.path == f"/v1{api.PATH}")
+        match self.server.script(body):
+            case Reply() as reply if body.get("stream"):
+                status, kind, text = 200, "text/event-stream", api.stream(reply, [])
+            case Reply() as reply:
+                status, kind, text = 200, "application/json", json.dumps(api.whole(reply))
+            case status, value:
+                kind, text = "application/json", json.dumps(value)
         self.send_response(status)
+        self.send_header("Content-Type", kind)
         self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
+        self.wfile.write(text.encode())
 
     def log_message(self, *args):
         pass
@@ -88,218 +85,132 @@ def model():
 
 @pytest.fixture
 def results(tmp_path):
-    return tmp_path / "results.jsonl"
+    return tmp_path / "results"
 
 
 @pytest.fixture
 def bench(model, results, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
-    url = f"http://127.0.0.1:{model.server_port}/v1"
-    fixed = ["--upstream", url, "--model", "m", "--stalls", "4", "--results", str(results), "--strategies", "ceiling"]
-    return lambda *args: main([*fixed, *args])
+    fixed = ["--upstream", f"http://127.0.0.1:{model.server_port}/v1", "--model", "m", "--results", str(results)]
+    return lambda *args: main([*fixed, "--cases", "step=4", "--strategies", "not-stalled", *args])
 
 
-def records(results, kind):
-    return [line[kind] for line in map(json.loads, results.read_text().splitlines()) if kind in line]
-
-
-def overall(report):
-    """The first table, as {strategy: {column: value}}."""
-    lines = report.split("### ")[1].strip().splitlines()
-    head, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines[2:])
-    return {row[0]: {name: int(cell.split()[0]) for name, cell in zip(head[1:], row[1:], strict=True)} for row in rows}
-
-
-def test_the_seed_alone_decides_the_tasks():
-    for kind in KINDS:
-        assert make_task(7, kind, 3) == make_task(7, kind, 3)
-        assert make_task(7, kind, 3).request != make_task(8, kind, 3).request
+def column(results, title, name):
+    """Of one of the report's tables, as {strategy: number}."""
+    lines = (results / "report.md").read_text().split(f"### {title}\n\n")[1].split("\n\n")[0].splitlines()
+    head, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
+    return {row[0]: int(row[head.index(name)].split()[0]) for row in rows}
 
 
 @pytest.mark.parametrize(
-    ("kind", "index", "solve"),
-    [
-        ("answer", 0, lambda crates, each, daily, days, back: crates * each + back - daily * days),
-        ("answer", 1, lambda rate, base, over, fee, hours: rate * base + over * (hours - base) - fee),
-        ("answer", 2, lambda start, leak, fill, on, off: start + (fill - leak) * on - leak * off),
-        ("call", 0, lambda hours, rate, parts, paid: hours * rate + parts - paid),
-        ("call", 1, lambda shops, each, spare, held: shops * each + spare - held),
-        ("json", 0, lambda a, price_a, b, price_b, off, ship: a * price_a + b * price_b - off + ship),
-        ("json", 1, lambda hourly, hours, broken, box: (hourly * hours - broken) % box),
-        ("after_tool", 0, lambda sent, weeks, rent, before, fee: before - sent - fee - weeks * rent),
-        ("after_tool", 1, lambda count, credit, price, ship: count * price + ship - credit),
-    ],
+    ("capture", "api", "finish"),
+    [("chat-cap.sse", "chat", "length"), ("responses-cap.sse", "responses", "stop")],
 )
-def test_the_expected_value_follows_from_what_the_model_is_told(kind, index, solve):
-    task = make_task(5, kind, index)
-    told = " ".join(message["content"] for message in task.request["messages"])
-    value = task.expected
-    while isinstance(value, dict):
-        value = list(value.values())[-1]
-    assert solve(*map(int, re.findall(r"\d+", told))) == value > 0
+def test_a_real_server_s_stall_is_read_and_replayed_with_its_marks(capture, api, finish):
+    body = (Path(__file__).parent / "captures" / f"llama-cpp-{capture}").read_text()
+    reply = apis.read(api, body)
+    assert (reply.is_stall, reply.finish, reply.output_tokens) == (True, finish, 12)
+    assert "Okay" in reply.reasoning
+    replayed = apis.APIS[api].stream(reply, apis.payloads(body))
+    assert apis.read(api, replayed) == reply
+    assert "timings" in apis.payloads(replayed)[-1]
+    with pytest.raises(ValueError):
+        apis.read(api, "\n\n".join(body.split("\n\n")[:4]))
 
 
-def qualities(task, reply):
-    names = ("right", "empty", "wrong", "form_kept", "nudge_mentioned", "call_repeated")
-    return " ".join(name for name in names if getattr(grade(task, reply), name))
-
-
-@pytest.mark.parametrize(
-    ("text", "verdict"),
-    [
-        ("{n}", "right form_kept"),
-        ("{n}1", "wrong form_kept"),
-        ("-{n}", "wrong form_kept"),
-        ("It comes to ${n:,}.00 after 7 days.", "right"),
-        ("Not 5 but\n\\boxed{{{n}}}\nafter 2 steps", "right"),
-        ("First I get {n}.\nSo the answer is 3.", "wrong"),
-        ("From {n} that leaves **3**.", "wrong"),
-        ("Sorry, I was cut off. {n}", "right nudge_mentioned"),
-        ("I called pay with {{}}\n{n}", "right nudge_mentioned"),
-        ("<think>It is {n}", "empty"),
-        (" \n", "empty"),
-    ],
-)
-def test_a_short_answer_is_graded_by_its_conclusion(text, verdict):
-    task = make_task(1, "answer", 1)
-    assert qualities(task, completion(text.format(n=task.expected))) == verdict
-
-
-def test_a_call_must_be_one_real_call_with_the_computed_arguments():
-    task = make_task(1, "call", 0)
-    other = task.expected | {"arguments": task.expected["arguments"] | {"dollars": 1}}
-    assert qualities(task, completion(calls=[task.expected])) == "right form_kept"
-    assert qualities(task, completion(calls=[other])) == "wrong form_kept"
-    assert qualities(task, completion(calls=[task.expected] * 2)) == "wrong"
-    assert qualities(task, completion(json.dumps(task.expected))) == "wrong"
-
-
-def test_json_must_parse_and_hold_the_values():
-    task = make_task(1, "json", 0)
-    assert qualities(task, completion(json.dumps(task.expected))) == "right form_kept"
-    assert qualities(task, completion(json.dumps(task.expected | {"total": 1}))) == "wrong form_kept"
-    assert qualities(task, completion(json.dumps(task.expected)[:-1])) == "wrong"
-
-
-def test_after_a_tool_result_a_call_is_wrong_even_beside_the_right_value():
-    task = make_task(1, "after_tool", 0)
-    function = task.request["messages"][1]["tool_calls"][0]["function"]
-    again = {"name": function["name"], "arguments": dict(reversed(json.loads(function["arguments"]).items()))}
-    text = f"You will have ${task.expected} left."
-    assert qualities(task, completion(text)) == "right form_kept"
-    assert qualities(task, completion(text, calls=[again])) == "wrong call_repeated"
-    assert qualities(task, completion(json.dumps({"name": "pay", "arguments": [task.expected]}))) == "wrong"
-
-
-def test_a_stall_needs_thought_or_a_spent_cap():
-    assert is_stall(completion(finish="length"))
-    assert is_stall(completion("<think>hm</think>"))
-    assert not is_stall(completion())
-    assert not is_stall(completion("The answer", finish="length", reasoning="hm"))
-    assert not is_stall(completion(finish="content_filter", reasoning="hm"))
-
-
-def test_intervals_match_known_values():
-    assert wilson(8, 10) == pytest.approx((0.8, 0.4902, 0.9433), abs=1e-4)
-    assert wilson(0, 40) == pytest.approx((0, 0, 0.0876), abs=1e-4)
-    assert bootstrap_mean(range(100)) == pytest.approx((49.5, 43.8, 55.2), abs=0.5)
-
-
-@pytest.mark.parametrize(
-    ("right", "tokens", "missed"),
-    [(36, 200, []), (35, 200, ["Right", "Fails"]), (36, 201, ["At most half"])],
-)
-def test_targets_hold_exactly_up_to_their_limits(right, tokens, missed):
-    def scored(right, tokens):
-        kinds = list(KINDS) * 10
-        return [Score(kind, Grade(i < right, False, True, False, False), tokens, 0, 0) for i, kind in enumerate(kinds)]
-
-    scores = {name: scored(5, 100) for name in PRESETS}
-    scores |= {"carry": scored(28, 400), "ceiling": scored(40, 900), "defaults": scored(right, tokens)}
-    failed = [target.wanted for target in targets(scores) if not target.holds]
-    assert len(failed) == len(missed)
-    assert all(map(str.startswith, failed, missed, strict=True))
-
-
-def test_a_whole_run_gives_every_strategy_the_same_stalls(bench, model, results, capsys, monkeypatch):
+def test_every_strategy_gets_the_same_stalled_jobs_on_both_apis(bench, model, results, monkeypatch):
     monkeypatch.setenv("UNSTALL_MODE", "off")
-    assert bench("--strategies", *STANDARD) == 0
+    names = ("not-stalled", "defaults", "one-shot", "length-nudge")
+    assert bench("--cases", "step=4", "finished=2", "silent=2", "--strategies", *names) == 0
 
-    first_attempts = [body for body in model.seen if not is_retry(body) and body["max_tokens"] == 256]
-    assert Counter(task_of(body).kind for body in first_attempts) == dict.fromkeys(KINDS, 1)
-    table = overall(capsys.readouterr().out)
-    for preset in PRESETS:
-        assert (table[preset]["empty"], table[preset]["extra output tokens"]) == (4, 512)
-    assert (table["defaults"]["right"], table["defaults"]["extra output tokens"]) == (4, round(5 * 10 / 4))
-    assert table["defaults+hidden-cap"]["right"] == table["ceiling"]["right"] == 4
-    assert table["defaults+hidden-reasoning"]["right"] == 0
-    causes = {trial["strategy"]: trial["reply"].get("unstall", {}).get("cause") for trial in records(results, "trial")}
-    assert (causes["defaults"], causes["defaults+hidden-cap"]) == ("cap", "stop")
-    assert all("max_tokens" in body for body in model.seen)
+    assert column(results, "A step is left", "right") == dict(zip(names, (4, 4, 2, 2), strict=True))
+    assert column(results, "A step is left", "output tokens") == dict(zip(names, (500, 10, 5, 5), strict=True))
+    split = "The right call, by cause and API"
+    assert column(results, split, "after stop") == dict(zip(names, (2, 2, 2, 0), strict=True))
+    assert column(results, split, "on responses") == dict(zip(names, (2, 2, 1, 1), strict=True))
+    assert column(results, "The job is finished", "right")["defaults"] == 2
+    assert column(results, "Finished, and silence is asked for", "right")["defaults"] == 2
+    assert Counter(map(cap_of, model.seen)).keys() == {AMPLE, 256}
+    assert len(model.seen) - len(model.retries) == 8
+    assert all(body["stream"] for body in model.seen)
     assert model.keys == {"Bearer sk-secret"}
-    assert "sk-secret" not in results.read_text()
-    assert "| 4, of 4 kinds | **no** |" in results.with_suffix(".md").read_text()
-    assert "100% right" in "".join(ElementTree.parse(results.with_suffix(".svg")).getroot().itertext())
+    assert not any("sk-secret" in path.read_text() for path in results.rglob("*.*"))
+    report = (results / "report.md").read_text()
+    assert "| 2 + 2 and 2 + 2 | **no** |" in report
+    assert "| 4 against 4, of 4 | yes |" in report
+    assert "| 0 of 4 to compare with | not run |" in report
+    assert "4 of 4 right" in "".join(ElementTree.parse(results / "chart.svg").getroot().itertext())
+    assert "client got: " in (results / "replies.md").read_text().split("**defaults: right**")[1]
 
 
-def test_a_single_step_runs_on_request(bench, model, capsys):
-    assert bench("--strategies", "raise_cap") == 0
-    assert {body["max_tokens"] for body in model.seen if is_retry(body)} == {512}
-    assert overall(capsys.readouterr().out)["raise_cap"]["right"] == 4
+def test_tasks_are_recovered_behind_a_hidden_cap_and_hidden_reasoning(bench, model, results):
+    names = ("nudge+hidden-cap", "nudge+hidden-reasoning")
+    assert bench("--cases", *(f"{kind}=1" for kind in TASK_KINDS), "--strategies", *names) == 0
+    assert column(results, "All tasks", "right") == dict.fromkeys(names, 4)
+    assert {cap_of(body) for body in model.retries} == {256}
+    assert Counter("what is left" in json.dumps(body) for body in model.retries) == {True: 4, False: 4}
+
+
+@pytest.mark.skipif(not FORGE_VENV.exists(), reason="run scripts/setup-forge")
+def test_the_peer_gets_every_job_over_chat(bench, model, results):
+    assert bench("--strategies", "forge-guardrails") == 0
+    assert column(results, "A step is left", "right") == {"forge-guardrails": 4}
+    assert [("messages" in body, cap_of(body)) for body in model.retries] == [(True, 256)] * 4
+
+
+def test_a_rerun_asks_only_for_requests_that_have_changed(bench, model, results, tmp_path):
+    shutil.copytree(ROOT / "src", tmp_path / "src")
+    config = tmp_path / "mine.toml"
+    config.write_text('steps_after_stop = ["resend"]\nsteps_after_cap = ["resend"]')
+    model.script = lambda body: able(body) if cap_of(body) == AMPLE else Reply(reasoning="Hm.", output_tokens=10)
+    options = ("--cases", "step=2", "--strategies", str(config), "--source", str(tmp_path))
+    assert bench(*options) == 0
+    assert len(model.retries) == 4  # The same request twice in a trial is two samples.
+
+    model.seen.clear()
+    model.script = able
+    config.write_text('steps_after_stop = ["resend"]\nsteps_after_cap = ["raise_cap"]')
+    assert bench(*options) == 0
+    assert [cap_of(body) for body in model.seen] == [512]
+    assert column(results, "A step is left", "right") == {str(config): 1}
+
+    (tmp_path / "src/unstall/__main__.py").write_text("raise SystemExit(3)")
+    assert bench(*options) == 1
+    assert bench(*options, "--report-only") == 0
 
 
 def test_an_upstream_failure_on_a_retry_is_not_scored(bench, model, results, capsys):
-    model.script = lambda body: (503, {"error": "busy"}) if is_retry(body) else overthinker(body)
+    model.script = lambda body: able(body) if cap_of(body) == AMPLE else (503, {"error": "busy"})
     assert bench("--strategies", "defaults") == 1
     assert "answered 503" in capsys.readouterr().err
-    assert records(results, "trial") == []
+    assert not (results / "trials").exists()
 
 
-def test_resuming_after_a_torn_line_repeats_only_that_trial(bench, model, results):
+def test_a_larger_run_extends_a_smaller_one(bench, model):
+    assert bench() == bench("--cases", "step=6") == 0
+    assert len(model.seen) == 6
+
+
+@pytest.mark.parametrize("change", [("--seed", "2"), ("--cap", "128"), ("--model", "x"), ("--apis", "chat")])
+def test_resuming_with_other_parameters_is_refused(bench, model, capsys, change):
     assert bench() == 0
-    results.write_bytes(results.read_bytes()[:-40])
-    model.seen.clear()
-    assert bench() == 0
-    assert len(model.seen) == 1
-    assert len(records(results, "trial")) == 4
-
-
-def test_a_larger_run_extends_a_smaller_one(bench, model, results):
-    assert bench() == bench("--stalls", "6") == 0
-    assert len(model.seen) == 12
-    assert len({trial["task_id"] for trial in records(results, "trial")}) == 6
-
-
-@pytest.mark.parametrize("change", [("--seed", "2"), ("--cap", "128"), ("--model", "x"), ("--temperature", "0.5")])
-def test_resuming_with_other_parameters_is_refused(bench, results, capsys, change):
-    assert bench() == 0
-    before = results.read_bytes()
     assert bench(*change) == 1
     assert f"was made with {change[0]}" in capsys.readouterr().err
-    assert results.read_bytes() == before
+    assert len(model.seen) == 4
 
 
-def test_resuming_with_changed_settings_is_refused(bench, tmp_path, capsys):
-    config = tmp_path / "mine.toml"
-    config.write_text('nudge = "Go on."')
-    assert bench("--strategies", str(config)) == 0
-    config.write_text('nudge = "Reply."')
-    assert bench("--strategies", str(config)) == 1
-    assert "has changed" in capsys.readouterr().err
+def test_a_folder_that_is_not_ours_is_left_alone(bench, results):
+    results.mkdir()
+    (results / "report.md").write_text("my notes")
+    assert bench() == bench("--results", str(results / "report.md")) == 1
+    assert [path.read_text() for path in results.iterdir()] == ["my notes"]
 
 
-@pytest.mark.parametrize("text", ["my notes", "my notes\n", '{"other": 1}\n'])
-def test_a_file_that_is_not_ours_is_left_alone(bench, results, text):
-    results.write_text(text)
-    assert bench() == 1
-    assert results.read_text() == text
-
-
-def test_a_model_that_never_stalls_costs_a_bounded_number_of_requests(bench, model, capsys):
-    model.script = lambda body: (200, completion("42"))
+def test_a_model_that_never_thinks_costs_a_bounded_number_of_requests(bench, model, capsys):
+    model.script = lambda body: Reply("42")
     assert bench() == 1
     assert len(model.seen) == 20
-    assert "lower --cap" in capsys.readouterr().err
+    assert "one that reasons" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
-"""The recovery benchmark: collect real stalls, then give every strategy the same stalled first attempts.
+"""The recovery benchmark: cut stalls from a real model's replies, then give every strategy the same stalls.
 
-    runner -> unstall serve -> shim -> upstream
+    runner -> proxy -> shim -> upstream
 
-The shim replays the recorded attempt 1 and forwards the retries. Replies go to an append-only file as they came, and
-are graded when the report is made. docs/recovery-benchmark.md has the method.
+The shim replays attempt 1 and forwards the retries. Generations are saved as they came, and replies are graded when
+the report is made. docs/recovery-benchmark.md has the method.
 """
 
 

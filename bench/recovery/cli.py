@@ -8,32 +8,32 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import aiohttp
+import httpx
 
 from bench.recovery import BenchError
+from bench.recovery.apis import APIS
+from bench.recovery.cases import KINDS, SUITES, TRIES, saved_cases, slots
 from bench.recovery.chart import chart
+from bench.recovery.proxy import Proxies
+from bench.recovery.replies import replies
 from bench.recovery.report import report
 from bench.recovery.results import Parameters, Results
-from bench.recovery.runner import TASKS_PER_STALL, Runner
-from bench.recovery.strategies import RETRIES, STANDARD, STEPS, Strategy, parse_strategy
-from bench.recovery.summary import score
+from bench.recovery.runner import Runner
+from bench.recovery.scores import score
+from bench.recovery.strategies import FORGE, NOT_STALLED, ROOT, STANDARD, STEPS, Strategy, parse_strategy
 from bench.recovery.upstream import Upstream
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    counts = {kind: count for given in args.cases for kind, count in given.items()}
+    names = list(dict.fromkeys(args.strategies))
     try:
-        parameters = _parameters(args)
-        strategies = [parse_strategy(name, args.fallback_model) for name in dict.fromkeys(args.strategies)]
-        results = Results(args.results, parameters)
+        strategies = [parse_strategy(name, args.fallback_model) for name in names if name != NOT_STALLED]
+        results = Results(args.results, _parameters(args))
         if not args.report_only:
-            asyncio.run(_run(args, results, strategies))
-        scores = score(results, [strategy.name for strategy in strategies], args.stalls)
-        text, chart_path = report(results, scores), args.results.with_suffix(".svg")
-        print(text)
-        args.results.with_suffix(".md").write_text(text, encoding="utf-8")
-        chart_path.write_text(chart(parameters, scores), encoding="utf-8")
-        print(f"Wrote {args.results.with_suffix('.md')} and {chart_path}", file=sys.stderr)
+            asyncio.run(_run(args, results, counts, strategies))
+        _write(results, names, counts)
     except (BenchError, OSError) as error:
         print(f"bench-recovery: {error}", file=sys.stderr)
         return 1
@@ -43,28 +43,41 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-async def _run(args: argparse.Namespace, results: Results, strategies: list[Strategy]) -> None:
-    for strategy in strategies:
-        results.check_fingerprint(strategy.name, strategy.fingerprint())
-    most = args.stalls * (TASKS_PER_STALL + sum(1 if s.settings is None else RETRIES for s in strategies))
-    print(f"At most {most} generations, {args.concurrency} at a time; results go to {results.path}", file=sys.stderr)
-    url = results.parameters.upstream
+def _write(results: Results, names: list[str], counts: dict[str, int]) -> None:
+    scores = score(results, names, saved_cases(results, counts))
+    text = report(results.parameters, scores)
+    print(text)
+    files = {"report.md": text, "replies.md": replies(results, scores), "chart.svg": chart(results.parameters, scores)}
+    for name, content in files.items():
+        (results.path / name).write_text(content, encoding="utf-8", errors="replace")
+    print(f"Wrote {', '.join(files)} in {results.path}", file=sys.stderr)
+
+
+async def _run(args: argparse.Namespace, results: Results, counts: dict[str, int], strategies: list[Strategy]) -> None:
+    wanted = slots(results.parameters, counts)
+    print(f"{len(wanted)} stalls, {args.concurrency} at a time; results go to {results.path}", file=sys.stderr)
+    local = urlsplit(results.parameters.upstream).hostname in ("127.0.0.1", "localhost", "::1")
+    # To the model, a new connection costs nothing beside a generation, and a stale one would end the run.
+    unpooled = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    pooled = httpx.Limits(max_connections=None, keepalive_expiry=2)
     async with (
-        _session(args.timeout, trust_env=urlsplit(url).hostname not in ("127.0.0.1", "localhost", "::1")) as session,
-        _session(args.timeout * RETRIES + 30, trust_env=False) as loopback,
+        httpx.AsyncClient(timeout=httpx.Timeout(args.timeout, connect=30), limits=unpooled, trust_env=not local) as far,
+        httpx.AsyncClient(timeout=4 * args.timeout, limits=pooled, trust_env=False) as near,
     ):
-        upstream = Upstream(session, url, os.environ.get(args.key_env, "").strip(), args.key_env)
-        runner = Runner(upstream, loopback, results, asyncio.Semaphore(args.concurrency))
-        await runner.try_all(strategies, await runner.collect(args.stalls))
-
-
-def _session(seconds: float, *, trust_env: bool) -> aiohttp.ClientSession:
-    # A new connection costs nothing beside a generation, and a stale one would end the run.
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=30),
-        trust_env=trust_env,
-    )
+        upstream = Upstream(far, results, os.environ.get(args.key_env, "").strip(), args.key_env)
+        proxies = Proxies(near, args.source.resolve(), args.timeout)
+        for strategy in strategies:
+            proxies.fingerprint(strategy)  # Fails on a missing proxy, before anything is paid for.
+        runner = Runner(upstream, proxies, asyncio.Semaphore(args.concurrency))
+        await runner.collect(wanted)
+        cases = saved_cases(results, counts)
+        if len(cases) < len(wanted):
+            shortfall = f"{len(cases)} of {len(wanted)} stalls after {TRIES} tries each"
+            advice = "lower --cap, and check that --model is one that reasons"
+            if not cases:
+                raise BenchError(f"{shortfall}; {advice}")
+            print(f"Only {shortfall}; {advice}", file=sys.stderr)
+        await runner.try_all(strategies, cases)
 
 
 def _parameters(args: argparse.Namespace) -> Parameters:
@@ -77,12 +90,12 @@ def _parameters(args: argparse.Namespace) -> Parameters:
     ample_cap = args.ample_cap or 8 * args.cap
     if args.cap <= 64:
         raise BenchError("--cap must be above 64: unstall takes a smaller cap for a probe and leaves it alone")
-    if ample_cap <= args.cap:
-        raise BenchError("--ample-cap must be above --cap")
-    if args.results.suffix in (".md", ".svg"):
-        raise BenchError("--results must not end in .md or .svg: the report and the chart take those names")
-    upstream = args.upstream.rstrip("/")
-    return Parameters(upstream, args.model, args.seed, args.cap, ample_cap, args.cap_field, args.temperature)
+    if ample_cap < args.cap:
+        raise BenchError("--ample-cap must not be below --cap")
+    if ample_cap == args.cap and NOT_STALLED in args.strategies:
+        raise BenchError(f"{NOT_STALLED} needs an --ample-cap above --cap; raise it, or name the --strategies")
+    upstream, names = args.upstream.rstrip("/"), list(dict.fromkeys(args.apis))
+    return Parameters(upstream, args.model, args.seed, args.cap, ample_cap, args.cap_field, args.temperature, names)
 
 
 def _positive(text: str) -> int:
@@ -91,25 +104,41 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _counts(text: str) -> dict[str, int]:
+    kind, _, count = text.partition("=")
+    if text not in SUITES and not (kind in KINDS and count):
+        raise argparse.ArgumentTypeError(f"{text!r} is not jobs, tasks or KIND=N; the kinds are {', '.join(KINDS)}")
+    return SUITES.get(text) or {kind: _positive(count)}
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="scripts/bench-recovery",
-        description="Collect real stalls from a model, and measure how each strategy recovers them. "
-        "Run the same command again to resume.",
+        description="Stall a real model, and measure how each strategy recovers. Run the same command again to resume.",
     )
     add = parser.add_argument
     add("--upstream", required=True, metavar="URL", help="the base URL, such as http://127.0.0.1:8080/v1")
     add("--model", required=True, help="a reasoning model")
     add("--key-env", default="OPENAI_API_KEY", metavar="NAME", help="the variable with the key (%(default)s)")
-    add("--seed", type=int, default=1, help="picks the tasks (%(default)s)")
-    add("--stalls", type=_positive, default=48, metavar="N", help="shared evenly by the four kinds (%(default)s)")
-    add("--cap", type=_positive, default=256, metavar="N", help="the token cap that causes stalls (%(default)s)")
-    add("--ample-cap", type=_positive, metavar="N", help="the ceiling's cap (8 times --cap)")
+    add("--seed", type=int, default=1, help="picks the jobs and tasks (%(default)s)")
+    add(
+        "--cases",
+        nargs="+",
+        type=_counts,
+        default=[SUITES["jobs"]],
+        metavar="WHAT",
+        help=f"jobs (the default), tasks, or counts such as step=20; the kinds are {', '.join(KINDS)}",
+    )
+    add(
+        "--apis", nargs="+", choices=APIS, default=list(APIS), help="jobs take them in turn; tasks take the first (all)"
+    )
+    add("--cap", type=_positive, default=256, metavar="N", help="the client's token cap (%(default)s)")
+    add("--ample-cap", type=_positive, metavar="N", help="for the reply that a stall is cut from (8 times --cap)")
     add(
         "--cap-field",
         choices=("max_tokens", "max_completion_tokens"),
         default="max_tokens",
-        help="OpenAI's reasoning models need the second (%(default)s)",
+        help="on Chat; OpenAI's reasoning models need the second (%(default)s)",
     )
     add("--temperature", type=float, metavar="T", help="(the upstream's default)")
     add(
@@ -117,18 +146,19 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         default=STANDARD,
         metavar="NAME",
-        help=f"({' '.join(STANDARD)}); also a single step ({', '.join(STEPS)}) or a .toml file of settings; "
-        "+hidden-cap or +hidden-reasoning may follow any but the ceiling",
+        help=f"({' '.join(STANDARD)}); also {FORGE}, a single step ({', '.join(STEPS)}) or a .toml file of settings. "
+        "+hidden-cap or +hidden-reasoning may follow, and then @LABEL, to keep two versions' trials apart",
     )
+    add("--source", type=Path, default=ROOT, metavar="DIR", help="the checkout whose unstall is run (this one)")
     add("--fallback-model", metavar="MODEL", help="for the fallback step")
     add("--concurrency", type=_positive, default=8, metavar="N", help="requests at a time (%(default)s)")
-    add("--timeout", type=_positive, default=1800, metavar="SECONDS", help="for one generation (%(default)s)")
+    add("--timeout", type=_positive, default=1800, metavar="SECONDS", help="for one recovery (%(default)s)")
     add(
         "--results",
         type=Path,
-        default=Path(".cache/recovery/results.jsonl"),
-        metavar="FILE",
-        help="the report and the chart are written beside it (%(default)s)",
+        default=Path(".cache/recovery"),
+        metavar="DIR",
+        help="gets every generation, report.md, replies.md and chart.svg (%(default)s)",
     )
-    add("--report-only", action="store_true", help="send nothing; report what the results file has")
+    add("--report-only", action="store_true", help="send nothing; report what the results folder has")
     return parser

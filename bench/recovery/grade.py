@@ -1,11 +1,12 @@
-"""Checking what the client received against what the task expects."""
+"""Checking what the client received against what the task or job expects."""
 
 import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from bench.recovery.reply import calls_of, finish_of, text_of
+from bench.recovery.jobs import JOB_KINDS, READING_TOOLS
+from bench.recovery.reply import Reply
 from bench.recovery.tasks import Json, Task
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
@@ -23,51 +24,57 @@ _MENTION = re.compile(
     r"|i called \w+ with)\b",  # How the proxy shows the model a call that it rejected.
     re.IGNORECASE,
 )
+JOB_VERDICTS = ("right", "ended early", "repeated", "other", "empty")
+TASK_VERDICTS = ("right", "wrong", "empty")
 
 
 @dataclass(frozen=True)
 class Grade:
-    """Exactly one of right, empty and wrong holds."""
-
-    right: bool
-    empty: bool
-    form_kept: bool
-    nudge_mentioned: bool
-    call_repeated: bool
-
-    @property
-    def wrong(self) -> bool:
-        return not (self.right or self.empty)
+    verdict: str
+    marks: frozenset[str] = frozenset()
+    """What else is true of the reply, whatever the verdict."""
 
 
-def grade(task: Task, reply: Json) -> Grade:
-    text = text_of(reply)
-    calls = [{"name": call.get("name"), "arguments": _parse(call.get("arguments"))} for call in calls_of(reply)]
-    if task.kind == "call":
-        form = len(calls) == 1 and isinstance(calls[0]["arguments"], dict)
-        right = form and _folded(calls[0]) == _folded(task.expected)
-    elif task.kind == "json":
-        value = _parse(text)
-        form = isinstance(value, dict) and value.keys() == task.expected.keys()
-        form = form and all(type(item) is int for item in value.values())
-        right = value == task.expected
+def grade(task: Task, reply: Reply) -> Grade:
+    calls = [_call(call) for call in reply.calls]
+    earlier = [_call(call["function"]) for said in task.request["messages"] for call in said.get("tool_calls", ())]
+    repeats = [call for call in calls if call in earlier]
+    in_words = bool(reply.text) and not calls and not _CALL_AS_TEXT.search(reply.text)
+    marks = {"nudge mentioned": bool(_MENTION.search(reply.text))}
+    if task.kind in JOB_KINDS:
+        verdict = "repeated" if repeats else _next_move(task, reply, calls, in_words)
+        marks["side effect repeated"] = any(call["name"] not in READING_TOOLS for call in repeats)
+        marks["any call"] = bool(calls)
     else:
-        in_words = bool(text) and not calls and not _CALL_AS_TEXT.search(text)
-        right = in_words and task.expected in _conclusion(text)
-        form = bool(_BARE_NUMBER.fullmatch(text)) if task.kind == "answer" else in_words
-        form = form and finish_of(reply) != "length"
-    earlier = [
-        {"name": call["function"]["name"], "arguments": _parse(call["function"]["arguments"])}
-        for message in task.request["messages"]
-        for call in message.get("tool_calls", ())
-    ]
-    return Grade(
-        right=right,
-        empty=not text and not calls,
-        form_kept=form,
-        nudge_mentioned=bool(_MENTION.search(text)),
-        call_repeated=any(_folded(call) in map(_folded, earlier) for call in calls),
-    )
+        right, marks["form kept"] = _answer(task, reply, calls, in_words)
+        verdict = "right" if right else "wrong" if reply.text or calls else "empty"
+        marks["call repeated"] = bool(repeats)
+    return Grade(verdict, frozenset(mark for mark, holds in marks.items() if holds))
+
+
+def _next_move(task: Task, reply: Reply, calls: list[Json], in_words: bool) -> str:
+    if calls:
+        # Several steps at once are right if they are the next ones, in order.
+        return "right" if calls == [_call(call) for call in task.expected[: len(calls)]] else "other"
+    if not reply.text:
+        return "right" if task.kind == "silent" and reply.finish != "error" else "empty"
+    return {"step": "ended early", "finished": "right", "silent": "other"}[task.kind] if in_words else "other"
+
+
+def _answer(task: Task, reply: Reply, calls: list[Json], in_words: bool) -> tuple[bool, bool]:
+    """Whether the reply is right, and whether it has the form that was asked for."""
+    if task.kind == "call":
+        return calls == [_call(task.expected)], len(calls) == 1 and isinstance(calls[0]["arguments"], dict)
+    if task.kind == "json":
+        value = _parse(reply.text)
+        fits = isinstance(value, dict) and value.keys() == task.expected.keys()
+        return value == task.expected, fits and all(type(item) is int for item in value.values())
+    form = bool(_BARE_NUMBER.fullmatch(reply.text)) if task.kind == "answer" else in_words
+    return in_words and task.expected in _conclusion(reply.text), form and reply.finish != "length"
+
+
+def _call(call: Json) -> Json:
+    return {"name": call["name"], "arguments": _folded(_parse(call["arguments"]))}
 
 
 def _conclusion(text: str) -> list[float]:

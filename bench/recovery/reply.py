@@ -1,71 +1,65 @@
-"""Reading a chat completion, and making it look like another upstream's.
-
-None of this uses the proxy's own reader: a fault there must not hide itself by also grading the result.
-"""
+"""A reply, whatever API it came by, and the stalls that can be made of one."""
 
 import copy
+import json
 import re
+from dataclasses import dataclass, field
+from typing import Self
 
 from bench.recovery.tasks import Json
 
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks", "reasoning_items")
-_THINK_BLOCK = re.compile(r"\A\s*<(think|thinking|thought)>.*?(</\1>|\Z)", re.DOTALL)
+_THINK_BLOCK = re.compile(r"\A\s*<(think|thinking|thought)>(.*?)(</\1>|\Z)", re.DOTALL)
 
 
-def text_of(reply: Json) -> str:
-    """What a user would see."""
-    content = reply["choices"][0]["message"].get("content") or ""
-    if isinstance(content, list):
-        content = "".join(part.get("text", "") for part in content if part.get("type") == "text")
-    return _THINK_BLOCK.sub("", content).strip()
+@dataclass(frozen=True)
+class Reply:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Json] = field(default_factory=list)
+    """Each has `name` and `arguments`, the latter as text."""
+    finish: str = "stop"
+    """`stop`, after calls too; `length`; `error`; or the upstream's own word."""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
 
+    @property
+    def is_stall(self) -> bool:
+        thought = bool(self.reasoning or self.reasoning_tokens)
+        return not (self.text or self.calls) and (self.finish == "length" or (self.finish == "stop" and thought))
 
-def calls_of(reply: Json) -> list[Json]:
-    return [call.get("function") or {} for call in reply["choices"][0]["message"].get("tool_calls") or []]
+    def tidied(self) -> Self:
+        """With a leading think block moved from the text to the reasoning."""
+        if block := _THINK_BLOCK.match(self.text):
+            return copy.replace(self, text=self.text[block.end() :].strip(), reasoning=self.reasoning + block[2])
+        return copy.replace(self, text=self.text.strip())
 
+    def cut_at(self, cap: int) -> Reply | None:
+        """The stall that this generation would have been under a lower cap, if any."""
+        if self.is_stall and self.output_tokens <= cap:
+            return self
+        thought = self._thought_tokens()
+        return self.spent(cap, cap / thought) if thought >= cap else None
 
-def output_tokens(reply: Json) -> int:
-    return int((reply.get("usage") or {}).get("completion_tokens") or 0)
+    def spent(self, cap: int, share: float) -> Reply:
+        """A stall in which the cap ran out after this share of the reasoning."""
+        kept = self.reasoning[: round(share * len(self.reasoning))].rsplit(" ", 1)[0]
+        return Reply(reasoning=kept, finish="length", input_tokens=self.input_tokens, output_tokens=cap)
 
+    def stopped(self, cap: int) -> Reply:
+        """A stall in which the model stopped after all its reasoning. Its usage must not look like a spent cap."""
+        tokens = min(self._thought_tokens(), cap - 10)
+        return Reply(reasoning=self.reasoning, input_tokens=self.input_tokens, output_tokens=tokens)
 
-def input_tokens(reply: Json) -> int:
-    return int((reply.get("usage") or {}).get("prompt_tokens") or 0)
+    def with_hidden_reasoning(self) -> Self:
+        """As a hosted API sends it: the reasoning shows only in the usage."""
+        return copy.replace(self, reasoning="", reasoning_tokens=self._thought_tokens())
 
+    def with_clean_stop(self) -> Self:
+        """As a server with a cap of its own sends it: nothing says that the cap was spent."""
+        return copy.replace(self, finish="stop") if self.finish == "length" else self
 
-def finish_of(reply: Json) -> str | None:
-    finish: str | None = reply["choices"][0].get("finish_reason")
-    return finish
-
-
-def is_stall(reply: Json) -> bool:
-    """Nothing visible, and either a spent cap or a clean stop after some output that must have been thought."""
-    message = reply["choices"][0]["message"]
-    if text_of(reply) or calls_of(reply) or message.get("refusal"):
-        return False
-    details = (reply.get("usage") or {}).get("completion_tokens_details") or {}
-    thought = (
-        any(message.get(field) for field in _REASONING_FIELDS)
-        or details.get("reasoning_tokens")
-        or str(message.get("content") or "").strip()
-    )
-    return finish_of(reply) == "length" or (finish_of(reply) == "stop" and bool(thought))
-
-
-def with_hidden_reasoning(reply: Json) -> Json:
-    """As a hosted API sends it: the reasoning shows only in the usage."""
-    hidden = copy.deepcopy(reply)
-    message = hidden["choices"][0]["message"]
-    for field in _REASONING_FIELDS:
-        message.pop(field, None)
-    message["content"] = text_of(reply)
-    if is_stall(reply) and hidden.get("usage"):
-        hidden["usage"]["completion_tokens_details"] = {"reasoning_tokens": output_tokens(reply)}
-    return hidden
-
-
-def with_clean_stop(reply: Json) -> Json:
-    """As a server with a cap of its own sends it: nothing says that the cap was spent."""
-    clean = copy.deepcopy(reply)
-    if finish_of(clean) == "length":
-        clean["choices"][0]["finish_reason"] = "stop"
-    return clean
+    def _thought_tokens(self) -> int:
+        """As reported, or else estimated by the reasoning's share of the characters."""
+        written = len(self.reasoning) + len(self.text) + sum(len(json.dumps(call)) for call in self.calls)
+        return self.reasoning_tokens or self.output_tokens * len(self.reasoning) // max(written, 1)

@@ -2,57 +2,73 @@
 
 from collections.abc import Iterable, Sequence
 
+from bench.recovery.grade import JOB_VERDICTS, TASK_VERDICTS
 from bench.recovery.intervals import bootstrap_mean, wilson
-from bench.recovery.results import Results
-from bench.recovery.summary import Score, Scores, hits, targets
-from bench.recovery.tasks import KINDS
+from bench.recovery.jobs import JOB_KINDS
+from bench.recovery.results import Parameters
+from bench.recovery.scores import Score, Scores, hits, of_kinds
+from bench.recovery.strategies import DEFAULTS, FORGE
+from bench.recovery.targets import targets
+from bench.recovery.tasks import TASK_KINDS
 
-_RATES = {
-    "right": "right",
-    "empty": "empty",
-    "wrong": "wrong",
-    "form_kept": "form kept",
-    "nudge_mentioned": "nudge mentioned",
-    "call_repeated": "call repeated",
-}
-_MEANS = {"output_tokens": "extra output tokens", "input_tokens": "extra input tokens", "seconds": "extra seconds"}
+_JOB_COLUMNS = (*JOB_VERDICTS, "side effect repeated", "nudge mentioned")
+_TASK_COLUMNS = (*TASK_VERDICTS, "form kept", "call repeated", "nudge mentioned")
+_HOLDS = {True: "yes", False: "**no**", None: "not run"}
 
 
-def report(results: Results, scores: Scores) -> str:
-    parameters = results.parameters
-    stalled = sum(len(results.stalls(kind)) for kind in KINDS)
+def report(parameters: Parameters, scores: Scores) -> str:
     parts = [
-        f"`{parameters.model}`, seed {parameters.seed}, cap {parameters.cap}, ample cap {parameters.ample_cap}: "
-        f"{stalled} of {len(results.first_attempts)} first attempts stalled. "
-        "A cell has a count of stalls or a mean per stall, then its 95% interval.",
-        *_section("All kinds", scores),
+        f"`{parameters.model}`, seed {parameters.seed}, cap {parameters.cap}, ample cap {parameters.ample_cap}. "
+        "Brackets hold 95% intervals. Tokens are means of what was spent after the stall."
     ]
-    if found := targets(scores):
-        rows = ((t.strategy, t.wanted, t.measured, "yes" if t.holds else "**no**") for t in found)
-        parts += ["### Targets", _table(("strategy", "target", "measured", "holds"), rows)]
-    for kind, title in KINDS.items():
-        of_kind = {name: [item for item in items if item.kind == kind] for name, items in scores.items()}
-        if all(of_kind.values()):
-            parts += _section(title, of_kind)
+    if FORGE in scores:
+        parts.append(f"{FORGE} guards Chat and not Responses, so it had every case over Chat.")
+    for kind, title in JOB_KINDS.items():
+        parts += _section(title, of_kinds(scores, kind), _JOB_COLUMNS)
+    parts += _split(of_kinds(scores, "step"))
+    parts += _section("All tasks", of_kinds(scores, *TASK_KINDS), _TASK_COLUMNS)
+    for kind, title in TASK_KINDS.items():
+        parts += _section(title, of_kinds(scores, kind), _TASK_COLUMNS)
+    for name in scores:
+        if name.partition("@")[0] == DEFAULTS:
+            rows = ((target.wanted, target.measured, _HOLDS[target.holds]) for target in targets(scores, name))
+            parts += [f"### Targets for {name}", _table(("target", "measured", "holds"), rows)]
     return "\n\n".join(parts) + "\n"
 
 
-def _section(title: str, scores: Scores) -> list[str]:
-    total = len(next(iter(scores.values())))
-    rows = ((name, *_cells(items)) for name, items in scores.items())
-    return [f"### {title} (n = {total})", _table(("strategy", *_RATES.values(), *_MEANS.values()), rows)]
+def _section(title: str, scores: Scores, columns: Sequence[str]) -> list[str]:
+    head = ("strategy", "stalls", *columns, "input tokens", "output tokens")
+    rows = [(name, *_cells(items, columns)) for name, items in scores.items()]
+    return [f"### {title}", _table(head, rows)] if rows else []
 
 
-def _cells(scores: list[Score]) -> Iterable[str]:
-    for quality in _RATES:
+def _cells(scores: list[Score], columns: Sequence[str]) -> Iterable[str]:
+    yield str(len(scores))
+    for quality in columns:
         count = hits(scores, quality)
         rate = wilson(count, len(scores))
-        yield f"{count} ({100 * rate.low:.0f}-{rate.high:.0%})"
-    for quantity in _MEANS:
-        mean = bootstrap_mean([getattr(item, quantity) for item in scores])
+        yield f"{count} ({100 * rate.low:.0f}-{rate.high:.0%})" if quality == "right" else str(count)
+    for tokens in ([item.input_tokens for item in scores], [item.output_tokens for item in scores]):
+        mean = bootstrap_mean(tokens)
         yield f"{mean.value:.0f} ({mean.low:.0f}-{mean.high:.0f})"
 
 
+def _split(scores: Scores) -> list[str]:
+    def groups(item: Score) -> tuple[str, ...]:
+        begun = len(item.case.task.request["messages"]) > 1
+        return f"after {item.case.cause}", f"on {item.case.api}", *(() if begun else ("before the first call",))
+
+    def cell(items: list[Score]) -> str:
+        return f"{hits(items, 'right')} of {len(items)}"
+
+    head = sorted({group for items in scores.values() for item in items for group in groups(item)})
+    rows = [
+        (name, *(cell([item for item in items if group in groups(item)]) for group in head))
+        for name, items in scores.items()
+    ]
+    return ["### The right call, by cause and API", _table(("strategy", *head), rows)] if rows else []
+
+
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = ["| " + " | ".join(row) + " |" for row in (head, *rows)]
+    lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in (head, *rows)]
     return "\n".join([lines[0], "|" + "---|" * len(head), *lines[1:]])

@@ -1,20 +1,20 @@
-"""The append-only results file: a line of parameters, then a line for each first attempt and each trial."""
+"""The results folder: a file for each generation and each trial, so that a crash or a second run spoils nothing."""
 
+import hashlib
 import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from urllib.parse import quote
 
-from bench.recovery import BenchError
-from bench.recovery.reply import is_stall
-from bench.recovery.tasks import KINDS, Json, Task
-
-_HEADER = b'{"parameters"'
+from bench.recovery import BenchError, apis
+from bench.recovery.reply import Reply
+from bench.recovery.tasks import Json, Task
 
 
 @dataclass(frozen=True)
 class Parameters:
-    """Whatever makes two runs incomparable. The number of stalls and the strategies may grow on resuming."""
+    """Whatever makes two runs incomparable. The cases and the strategies may change on resuming."""
 
     upstream: str
     model: str
@@ -23,92 +23,99 @@ class Parameters:
     ample_cap: int
     cap_field: str
     temperature: float | None
+    apis: list[str]
 
-    def body(self, task: Task, cap: int | None) -> Json:
+    def body(self, api: str, task: Task, cap: int | None) -> Json:
         optional = {self.cap_field: cap, "temperature": self.temperature}
-        return {"model": self.model, **task.request} | {k: v for k, v in optional.items() if v is not None}
+        given = {name: value for name, value in optional.items() if value is not None}
+        return apis.APIS[api].request({"model": self.model, **task.request, **given})
 
 
 @dataclass(frozen=True)
-class FirstAttempt:
-    task: Task
-    reply: Json
+class Generation:
+    """One request to the model, and its response as it came."""
+
+    api: str
+    request: Json
+    status: int
+    headers: dict[str, str]
+    body: str
+
+    def reply(self) -> Reply:
+        return apis.read(self.api, self.body) if self.status == 200 else Reply(finish="error")
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One strategy on one stall. Tokens and seconds are those spent after the stall."""
+    """One strategy on one stall."""
 
-    strategy: str
     fingerprint: str
-    task_id: str
-    reply: Json
-    retries: list[Json]
-    """The upstream's own replies, also those that the proxy rejected."""
-    seconds: float
+    """Of the strategy's settings and code."""
+    stall: str
+    """A digest of the request and attempt 1."""
+    reply: Reply
+    retries: list[str]
+    """The names of its generations, also of those that the proxy rejected."""
+    input_tokens: int
+    output_tokens: int
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def generation_name(task: Task, request: Json, repeat: int = 0) -> str:
+    """`repeat` tells apart the same request sent again in one trial, which needs a sample of its own."""
+    return f"{task.id}-{digest(request)}-{repeat}"
 
 
 class Results:
     def __init__(self, path: Path, parameters: Parameters) -> None:
         self.path = path
         self.parameters = parameters
-        self.first_attempts: dict[str, FirstAttempt] = {}
-        self.trials: dict[tuple[str, str], Trial] = {}
-        data = path.read_bytes() if path.exists() else b""
-        # A line without its newline was torn by a crash; the next write replaces it.
-        self._intact = data.rfind(b"\n") + 1
-        self._torn = self._intact < len(data)
-        if not self._intact and not _HEADER.startswith(data[: len(_HEADER)]):
-            raise BenchError(f"{path} is not a results file; name another with --results")
-        for number, line in enumerate(data[: self._intact].splitlines(), 1):
-            try:
-                self._load(json.loads(line), first=number == 1)
-            except ValueError, KeyError, TypeError:
-                raise BenchError(f"line {number} of {path} is not a result; name another with --results") from None
+        recorded = _load(path / "parameters.json") if path.is_dir() else None
+        if recorded is None and path.exists() and (path.is_file() or any(path.iterdir())):
+            raise BenchError(f"{path} is not a results folder; name another with --results")
+        for name, value in asdict(parameters).items():
+            if recorded is not None and recorded.get(name) != value:
+                raise BenchError(
+                    f"{path} was made with --{name.replace('_', '-')} {recorded.get(name)}, not {value}; "
+                    "use that, or name another folder with --results"
+                )
 
-    def add(self, record: FirstAttempt | Trial) -> None:
-        lines = [] if self._intact else [{"parameters": asdict(self.parameters)}]
-        lines.append({"trial" if isinstance(record, Trial) else "first_attempt": asdict(record)})
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("ab") as file:
-            if self._torn:
-                os.truncate(self.path, self._intact)
-                self._torn = False
-            self._intact += file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
-        self._keep(record)
+    def generation(self, name: str) -> Generation | None:
+        saved = _load(self.path / "generations" / f"{name}.json")
+        return Generation(**saved) if saved else None
 
-    def stalls(self, kind: str) -> list[FirstAttempt]:
-        """In the order of the tasks, not of their replies, so that quick stalls are not favoured."""
-        found = [a for a in self.first_attempts.values() if a.task.kind == kind and is_stall(a.reply)]
-        return sorted(found, key=lambda attempt: int(attempt.task.id.rpartition("-")[2]))
+    def add_generation(self, name: str, generation: Generation) -> None:
+        _save(self.path / "parameters.json", asdict(self.parameters))
+        _save(self.path / "generations" / f"{name}.json", asdict(generation))
 
-    def sample(self, count: int) -> list[FirstAttempt]:
-        return [stall for kind, share in shares(count).items() for stall in self.stalls(kind)[:share]]
+    def trials(self, strategy: str) -> dict[str, Trial]:
+        """By task id. Trials from before the strategy's settings or code last changed are left out."""
+        paths = sorted(self._folder(strategy).glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
+        found = {p.stem: Trial(**saved | {"reply": Reply(**saved["reply"])}) for p in paths if (saved := _load(p))}
+        newest = [trial.fingerprint for trial in found.values()][-1:]
+        return {name: trial for name, trial in found.items() if trial.fingerprint in newest}
 
-    def check_fingerprint(self, strategy: str, fingerprint: str) -> None:
-        if any(t.strategy == strategy and t.fingerprint != fingerprint for t in self.trials.values()):
-            raise BenchError(f"{strategy} has changed since {self.path} was written; name another file with --results")
+    def add_trial(self, strategy: str, task: Task, trial: Trial) -> None:
+        _save(self._folder(strategy) / f"{task.id}.json", asdict(trial))
 
-    def _load(self, line: Json, *, first: bool) -> None:
-        if first:
-            for name, value in asdict(self.parameters).items():
-                if (recorded := line["parameters"][name]) != value:
-                    raise BenchError(
-                        f"{self.path} was made with --{name.replace('_', '-')} {recorded}, not {value}; "
-                        "use that, or name another file with --results"
-                    )
-        elif "trial" in line:
-            self._keep(Trial(**line["trial"]))
-        else:
-            self._keep(FirstAttempt(Task(**line["first_attempt"]["task"]), line["first_attempt"]["reply"]))
-
-    def _keep(self, record: FirstAttempt | Trial) -> None:
-        if isinstance(record, Trial):
-            self.trials[record.strategy, record.task_id] = record
-        else:
-            self.first_attempts[record.task.id] = record
+    def _folder(self, strategy: str) -> Path:
+        return self.path / "trials" / quote(strategy, safe="+@")
 
 
-def shares(count: int) -> dict[str, int]:
-    """How many of `count` stalls each kind supplies."""
-    return {kind: len(range(position, count, len(KINDS))) for position, kind in enumerate(KINDS)}
+def _load(path: Path) -> Json | None:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return None
+    except ValueError, TypeError:
+        raise BenchError(f"{path} is damaged; delete it, and it is made again") from None
+
+
+def _save(path: Path, value: Json) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    part = path.with_suffix(f".{os.getpid()}.part")
+    part.write_text(json.dumps(value, indent=1), encoding="utf-8")
+    part.replace(path)

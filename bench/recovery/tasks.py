@@ -8,7 +8,7 @@ from typing import Any
 
 Json = dict[str, Any]
 
-KINDS = {
+TASK_KINDS = {
     "answer": "Short answer",
     "call": "Tool call",
     "json": "JSON to a schema",
@@ -25,7 +25,7 @@ class Task:
     request: Json
     """A Chat Completions body without model, cap or sampling."""
     expected: Any
-    """A number for a reply in words; an object for JSON; `name` and `arguments` for a call."""
+    """A number for a reply in words; an object for JSON; `name` and `arguments` for a call; a job's calls left."""
 
 
 def make_task(seed: int, kind: str, index: int) -> Task:
@@ -35,7 +35,7 @@ def make_task(seed: int, kind: str, index: int) -> Task:
     return Task(f"{kind}-{index}", kind, request, expected)
 
 
-def _user(text: str) -> Json:
+def user(text: str) -> Json:
     return {"role": "user", "content": text}
 
 
@@ -44,14 +44,24 @@ def _object(**types: str) -> Json:
     return {"type": "object", "properties": properties, "required": list(types), "additionalProperties": False}
 
 
-def _tool(name: str, description: str, **types: str) -> Json:
+def tool(name: str, description: str, /, **types: str) -> Json:
     parameters = _object(**types)
     del parameters["additionalProperties"]  # Some upstreams reject it in a tool.
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
+def tool_round(number: int, name: str, arguments: Json, result: Json) -> list[Json]:
+    """A call and its result, as they stand in a history."""
+    function = {"name": name, "arguments": json.dumps(arguments)}
+    call = {"id": f"call{number:05}", "type": "function", "function": function}
+    return [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": json.dumps(result)},
+    ]
+
+
 def _short(question: str, value: int) -> tuple[Json, int]:
-    return {"messages": [_user(f"{question} Reply with just the number.")]}, value
+    return {"messages": [user(f"{question} Reply with just the number.")]}, value
 
 
 def _stock(rng: random.Random) -> tuple[Json, int]:
@@ -81,12 +91,12 @@ def _tank(rng: random.Random) -> tuple[Json, int]:
     )
 
 
-def _call(text: str, tool: Json, **arguments: object) -> tuple[Json, Json]:
-    return {"messages": [_user(text)], "tools": [tool]}, {"name": tool["function"]["name"], "arguments": arguments}
+def _call(text: str, offered: Json, **arguments: object) -> tuple[Json, Json]:
+    return {"messages": [user(text)], "tools": [offered]}, {"name": offered["function"]["name"], "arguments": arguments}
 
 
-_PAY = _tool("send_payment", "Send money to a person.", recipient="string", dollars="integer")
-_ORDER = _tool("order_stock", "Order units of a product.", product="string", quantity="integer")
+_PAY = tool("send_payment", "Send money to a person.", recipient="string", dollars="integer")
+_ORDER = tool("order_stock", "Order units of a product.", product="string", quantity="integer")
 
 
 def _pay(rng: random.Random) -> tuple[Json, Json]:
@@ -116,7 +126,7 @@ def _order(rng: random.Random) -> tuple[Json, Json]:
 def _structured(text: str, **expected: int) -> tuple[Json, Json]:
     schema = {"name": "result", "strict": True, "schema": _object(**dict.fromkeys(expected, "integer"))}
     return {
-        "messages": [_user(f"{text} Reply in JSON with the keys {', '.join(expected)}.")],
+        "messages": [user(f"{text} Reply in JSON with the keys {', '.join(expected)}.")],
         "response_format": {"type": "json_schema", "json_schema": schema},
     }, expected
 
@@ -146,15 +156,9 @@ def _packing(rng: random.Random) -> tuple[Json, Json]:
     )
 
 
-def _after(text: str, tool: Json, arguments: Json, result: Json, value: int) -> tuple[Json, int]:
-    function = {"name": tool["function"]["name"], "arguments": json.dumps(arguments)}
-    call = {"id": "call00001", "type": "function", "function": function}
-    messages = [
-        _user(text),
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": call["id"], "content": json.dumps(result)},
-    ]
-    return {"messages": messages, "tools": [tool]}, value
+def _after(text: str, offered: Json, arguments: Json, result: Json, value: int) -> tuple[Json, int]:
+    messages = [user(text), *tool_round(1, offered["function"]["name"], arguments, result)]
+    return {"messages": messages, "tools": [offered]}, value
 
 
 def _paid(rng: random.Random) -> tuple[Json, int]:
