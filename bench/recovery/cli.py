@@ -68,7 +68,7 @@ async def _run(args: argparse.Namespace, results: Results, counts: dict[str, int
         proxies = Proxies(near, args.source.resolve(), args.timeout)
         for strategy in strategies:
             proxies.fingerprint(strategy)  # Fails on a missing proxy, before anything is paid for.
-        runner = Runner(upstream, proxies, asyncio.Semaphore(args.concurrency))
+        runner = Runner(upstream, proxies, args.concurrency)
         await runner.collect(wanted)
         cases = saved_cases(results, counts)
         if len(cases) < len(wanted):
