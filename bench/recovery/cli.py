@@ -156,7 +156,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--results",
         type=Path,
-        default=Path(".cache/recovery"),
+        default=Path(".cache/recovery/results"),
         metavar="DIR",
         help="gets every generation, report.md, replies.md and chart.svg (%(default)s)",
     )

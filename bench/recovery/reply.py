@@ -4,7 +4,6 @@ import copy
 import json
 import re
 from dataclasses import dataclass, field
-from typing import Self
 
 from bench.recovery.tasks import Json
 
@@ -28,7 +27,7 @@ class Reply:
         thought = bool(self.reasoning or self.reasoning_tokens)
         return not (self.text or self.calls) and (self.finish == "length" or (self.finish == "stop" and thought))
 
-    def tidied(self) -> Self:
+    def tidied(self) -> Reply:
         """With a leading think block moved from the text to the reasoning."""
         if block := _THINK_BLOCK.match(self.text):
             return copy.replace(self, text=self.text[block.end() :].strip(), reasoning=self.reasoning + block[2])
@@ -51,11 +50,11 @@ class Reply:
         tokens = min(self._thought_tokens(), cap - 10)
         return Reply(reasoning=self.reasoning, input_tokens=self.input_tokens, output_tokens=tokens)
 
-    def with_hidden_reasoning(self) -> Self:
+    def with_hidden_reasoning(self) -> Reply:
         """As a hosted API sends it: the reasoning shows only in the usage."""
         return copy.replace(self, reasoning="", reasoning_tokens=self._thought_tokens())
 
-    def with_clean_stop(self) -> Self:
+    def with_clean_stop(self) -> Reply:
         """As a server with a cap of its own sends it: nothing says that the cap was spent."""
         return copy.replace(self, finish="stop") if self.finish == "length" else self
 

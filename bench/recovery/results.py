@@ -94,7 +94,11 @@ class Results:
     def trials(self, strategy: str) -> dict[str, Trial]:
         """By task id. Trials from before the strategy's settings or code last changed are left out."""
         paths = sorted(self._folder(strategy).glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
-        found = {p.stem: Trial(**saved | {"reply": Reply(**saved["reply"])}) for p in paths if (saved := _load(p))}
+        found = {}
+        for path in paths:
+            if saved := _load(path):
+                saved["reply"] = Reply(**saved["reply"])
+                found[path.stem] = Trial(**saved)
         newest = [trial.fingerprint for trial in found.values()][-1:]
         return {name: trial for name, trial in found.items() if trial.fingerprint in newest}
 

@@ -40,7 +40,9 @@ class Runner:
                 done = {trial.stall for trial in saved.values() if trial.fingerprint == fingerprint}
                 if left := [case for case in cases if case.digest() not in done]:
                     url = await stack.enter_async_context(self.proxies.serve(strategy, origin))
-                    pending += [(case.task, partial(self._try, shim, url, strategy, fingerprint, case)) for case in left]
+                    pending += [
+                        (case.task, partial(self._try, shim, url, strategy, fingerprint, case)) for case in left
+                    ]
             await self._all("trials", pending)
 
     async def _fill(self, slot: Slot) -> None:

@@ -59,7 +59,7 @@ def _text(items: list[Json], kind: str) -> str:
 def stream(reply: Reply, like: list[Json]) -> str:
     last = like[-1] if like else {}
     response = whole(reply) | {key: value for key, value in last.get("response", {}).items() if key in ("id", "model")}
-    opening = response | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    opening: Json = response | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
     events: list[Json] = [{"type": "response.created", "response": opening}]
     for index, item in enumerate(response["output"]):
         place = {"output_index": index, "item_id": item["id"]}
