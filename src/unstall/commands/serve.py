@@ -16,6 +16,7 @@ def serve(**flags: str | None) -> None:
     app = App(settings)
     log = app.proxy.telemetry.log
     logging.getLogger().addHandler(LibraryLogs(log))
+    logging.captureWarnings(True)  # Otherwise they are written straight to standard error, which can block.
     server = ProxyServer(app)
     upstream = settings.upstream.partition("?")[0]  # A query can hold a key.
     log.info(
