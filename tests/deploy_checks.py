@@ -47,8 +47,7 @@ def image():
         for *names, target in (line.split() for line in instructions("COPY") if "--from" not in line):
             assert set(names) <= set(admitted)
             subprocess.run(["cp", "-R", *names, source / target], cwd=ROOT, check=True)
-        # Root's own Python may be where the image's user cannot read it.
-        python = os.environ.get("PYTHON") or ("/usr/bin/python3" if os.geteuid() == 0 else sys.executable)
+        python = os.environ.get("PYTHON") or sys.executable
         subprocess.run([python, "-m", "venv", "--without-pip", top / "base"], check=True)
         subprocess.run([sys.executable, "-m", "pip", "--python", top / "base", "install", "-q", "pip"], check=True)
         env = os.environ | {"PATH": f"{top}/base/bin:{os.defpath}"}
