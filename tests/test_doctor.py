@@ -3,7 +3,9 @@
 import re
 import tomllib
 from dataclasses import replace
+from pathlib import Path
 
+import httpx
 import pytest
 
 from tests.harness.command import run
@@ -240,3 +242,17 @@ async def test_the_doctor_tells_thinking_from_text_in_each_dialect(upstream, pro
     upstream.script(stream(*(chunk(**delta) for delta in deltas), chunk("stop")))
     reply = client.CHAT.reply(await proxy.ask(CHAT, headers={"x-unstall": "off"}))
     assert (reply.text, reply.thought) == (text, thought)
+
+
+@pytest.mark.parametrize(
+    ("api", "capture", "answered"),
+    [
+        (client.CHAT, "chat-cap", False),
+        (client.RESPONSES, "responses-cap", False),
+        (client.RESPONSES, "responses-answer", True),
+    ],
+)
+def test_the_doctor_reads_the_streams_of_llama_cpp(api, capture, answered):
+    content = (Path(__file__).parent / "captures" / f"llama-cpp-{capture}.sse").read_bytes()
+    reply = api.reply(httpx.Response(200, headers={"content-type": SSE}, content=content))
+    assert reply.finish and bool(reply.text) == answered and (answered or reply.thought)
