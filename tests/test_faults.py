@@ -137,7 +137,7 @@ async def test_what_stays_parsed_of_a_request_counts_as_held(upstream, serve):
 async def test_an_endless_header_is_cut_off(upstream, proxy, start):
     upstream.respond = lambda _: refusal()
     _, writer = await asyncio.open_connection("127.0.0.1", proxy.port)
-    writer.write(b"POST /v1/chat/completions HTTP/1.1\r\n" + start)
+    writer.write(b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\n" + start)
     with pytest.raises((OSError, RuntimeError)):  # uvloop raises the second for a write after the reset.
         for _ in range(40):
             writer.write(b"x" * MB)

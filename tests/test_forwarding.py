@@ -168,7 +168,7 @@ async def test_request_headers_go_on_as_they_came_but_for_those_of_the_hop(upstr
         ("x-forwarded-for", "192.0.2.1"),
         ("x-request-id", "req_1"),
         ("traceparent", f"00-{'a' * 32}-{'b' * 16}-01"),
-        ("x-long", "x" * 20_000),
+        ("x-long", "x" * 16_000),
     ]
     hop = "Connection: keep-alive, X-Hop\nX-Hop: 1\nKeep-Alive: 5\nTE: trailers\nProxy-Authorization: p"
     hop += "\nContent-Length: 2"

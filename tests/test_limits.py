@@ -114,7 +114,8 @@ async def test_a_committed_turn_lets_go_of_its_request(upstream, proxy):
     tracemalloc.start()
     try:
         writer.write(
-            b'POST /v1/chat/completions HTTP/1.1\r\nContent-Length: 8000009\r\n\r\n{"a": "%b"}' % (b"x" * 8_000_000)
+            b'POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 8000009\r\n\r\n{"a": "%b"}'
+            % (b"x" * 8_000_000)
         )
         await reader.readuntil(b'"4"')
         upstream.requests[0].body = b""
@@ -146,7 +147,9 @@ async def test_a_request_is_freed_with_its_turn_and_does_not_wait_for_the_collec
     gc.disable()
     tracemalloc.start()
     try:
-        writer.write(b"POST %b HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (wire.path.encode(), len(body), body))
+        writer.write(
+            b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (wire.path.encode(), len(body), body)
+        )
         await upstream.asked(len(replies))
         if ending == "client left":
             writer.close()

@@ -80,9 +80,8 @@ async def test_a_retry_that_the_client_left_is_unmetered_rather_than_free(proxy,
     assert (await proxy.turn())["unmetered"] == 1
 
 
-async def test_a_retry_that_was_never_sent_leaves_the_bill_as_it_was(serve, upstream, monkeypatch):
-    monkeypatch.setattr("unstall.proxy.driver.UNSTREAMED_SECONDS", 0)
-    proxy = await serve()
+async def test_a_retry_that_was_never_sent_leaves_the_bill_as_it_was(serve, upstream):
+    proxy = await serve(recovery_timeout=1e-20)
     upstream.script(CHAT_JSON.reply("hm", usage=(100, 7)))
     report = (await proxy.ask(CHAT_JSON)).json()["unstall"]
     assert (report["reason"], report.get("unmetered")) == ("recovery_timeout", None)

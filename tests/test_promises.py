@@ -192,13 +192,6 @@ async def test_6_the_recovery_timeout_ends_at_the_commit(streamed, upstream, ser
     assert streamed.read(await (await serve(recovery_timeout=1)).ask(streamed)).text == "The answer is 42."
 
 
-async def test_6_a_recovery_that_is_not_streamed_gives_up_before_the_sdks_do(wire, upstream, proxy, monkeypatch):
-    monkeypatch.setattr("unstall.proxy.driver.UNSTREAMED_SECONDS", 0)
-    upstream.script(wire.reply("Hm."), wire.reply(text="42"))
-    seen = wire.read(await proxy.ask(wire))
-    assert (seen.text, seen.unstall["attempts"]) == (("42", 2) if wire.streamed else ("", 1))
-
-
 async def test_7_one_turn_teaches_the_next_nothing(wire, upstream, proxy):
     def turn():
         stall = wire.reply("Hm.", cut=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 SSE, JSON = "text/event-stream", "application/json"
 
-# In place of a piece of a body. A number there is a pause in seconds, and an `asyncio.Event` is waited for.
+# In place of a piece of a body. A number is a pause in seconds, an `asyncio.Event` is awaited, a function is called.
 CUT = "cut"  # Close the connection without ending the body.
 RESET = "reset"
 SHUT = "shut"  # Close only our direction, and go on reading.
@@ -104,8 +104,8 @@ class Upstream:
             self.connections.discard(asyncio.current_task())
 
     async def _read(self, reader, dropped):
-        first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").strip().split("\r\n")
-        pairs = [(name.lower(), value.strip()) for name, _, value in (line.partition(":") for line in lines)]
+        first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").strip("\r\n").split("\r\n")
+        pairs = [(name.lower(), value.strip(" ")) for name, _, value in (line.partition(":") for line in lines)]
         body = await reader.readexactly(int(dict(pairs).get("content-length", 0)))
         if dict(pairs).get("transfer-encoding") == "chunked":
             while chunk := (await reader.readexactly(int(await reader.readuntil(b"\r\n"), 16) + 2))[:-2]:
@@ -131,6 +131,8 @@ class Upstream:
                     await writer.drain()
                 elif isinstance(piece, asyncio.Event):
                     await piece.wait()
+                elif callable(piece):
+                    piece()
                 elif piece == HANG:
                     return
                 elif piece == CUT:

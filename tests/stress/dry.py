@@ -33,7 +33,7 @@ class DryRun:
             asyncio.run(self._run(Turn(watched_api("POST", wire.path), body, head, settings, self.outcome), settings))
 
     async def _run(self, turn, settings):
-        self._client = client = Downstream(None, self._to_client, settings)
+        self._client = client = Downstream(None, self._to_client, settings, 300)
         try:
             if rest := await Driver(turn, client, Sender(self), self.share, settings).run("/", [], turn.body):
                 await client.relay(rest)

@@ -12,6 +12,7 @@ from unstall.wire.json import MALFORMED, dumps, loads, merge, overhead
 
 MAX_STEP_DOWNS = 4
 _BAD_REQUEST = (400, 422)
+_BATCH_EVENTS = 1000  # Splicing these takes some milliseconds, in which no other stream moves.
 
 
 class Recovery:
@@ -75,7 +76,7 @@ class Retry(Attempt):
         self._recovery, self._splice = recovery, recovery.splice
         request = self.turn.request
         self._checked = request.has_tools or request.schema is not None
-        self._billed = False
+        self._billed = self._ended = False
 
     @property
     def size(self) -> int:
@@ -124,8 +125,12 @@ class Retry(Attempt):
         except MALFORMED:
             return self.fail("unreadable")
 
+    def next_batch(self) -> bytes:
+        return self._pass_on(last=self._ended)
+
     def fail(self, reason: str) -> bytes:
         self._bill()
+        self.backlog = []
         if not self.committed:
             return self._recovery.give_up(self, "failed", reason)
         self.turn.outcome.settle("failed", reason)
@@ -198,12 +203,15 @@ class Retry(Attempt):
                 splice.nudged, splice.echoes = ladder.nudges, ladder.step == "prefill"
                 out.append(splice.begin(self.reading))
             if self.reply.streamed:
-                for raw in self._take():
+                due = self.backlog + self._take()
+                self.backlog = due[_BATCH_EVENTS:]
+                for raw in due[:_BATCH_EVENTS]:
                     if (data := sse.payload(raw)) is not None:
                         out.append(splice.event(data))
                     elif self.committed and raw.lstrip().startswith(b":"):  # The upstream's own keep-alive.
                         out.append(sse.KEEP_ALIVE)
-            if last:
+            self._ended = last
+            if last and not self.backlog:
                 out.append(self._ending())
         except MALFORMED:
             return self.fail("unreadable")

@@ -63,6 +63,7 @@ class Attempt(ABC):
         self.over = False  # The rest of the reply is of no use.
         self.broken = False  # The client must see a broken connection after the last bytes.
         self.error: Json | None = None  # Sent with status 400 instead of the last bytes, if that is still possible.
+        self.backlog: list[bytes] = []  # Events that are due to the client, through `next_batch`.
         self._blank = True  # Nothing but white space has come.
         self._splitter = sse.Splitter()
         self._held: list[bytes] = []
@@ -103,6 +104,10 @@ class Attempt(ABC):
     @abstractmethod
     def keep_alive(self) -> bytes:
         """What to send to a client that has had nothing for a while. Empty when the silence is not of our making."""
+
+    def next_batch(self) -> bytes:
+        """The client's bytes for the next part of the backlog."""
+        return b""
 
     def _events_in(self, chunk: bytes) -> bytes:
         """Hold a piece of what is taken for a JSON body; or return all so far, if it turns out to be events.

@@ -22,10 +22,13 @@ class App:
         self._admin = admin.make_admin(self.proxy, lambda: self.ready)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or self._is_ours(scope):
-            await self._admin(scope, receive, send)
-        else:
-            await Exchange(self.proxy, scope, receive, send).run()
+        if scope["type"] != "http":
+            return await self._admin(scope, receive, send)
+        with scope["state"]["connection"]:
+            if self._is_ours(scope):
+                await self._admin(scope, receive, send)
+            else:
+                await Exchange(self.proxy, scope, receive, send).run()
 
     def _is_ours(self, scope: Scope) -> bool:
         if self.admin_port is None:

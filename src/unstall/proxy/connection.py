@@ -1,76 +1,63 @@
-"""A client's connection: uvicorn's, with what it lacks for a shared proxy."""
+"""A client's connection: uvicorn serves it, and we cut it when the client is too slow, for which it has no option."""
 
 import asyncio
-import sys
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, cast
 
-import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.zttp_impl import ZttpProtocol
 
-_CHECKS = 4  # For each time-out.
-_MAX_HEAD_BYTES = 2**20  # The parser has no limit of its own. Counted in whole reads, so far above any real head.
+_CHECKS = 4  # In each time-out.
 
 
-class Connection(HttpToolsProtocol):
-    """Is cut when its client stops reading or never finishes its headers, and keeps the body of an `h2c` request."""
+class Connection(asyncio.Protocol):
+    """Is cut when its client takes `client_timeout` over a request's headers, or reads nothing for that long."""
 
-    def __init__(self, *args: Any, client_timeout: float, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, *, client_timeout: float, app_state: dict[str, Any], **options: Any) -> None:
+        self._state = app_state | {"connection": self}  # The application finds it in each request's scope.
+        # Unlike httptools, this parser limits the headers, and keeps the body of a request that offers HTTP/2.
+        self._http = ZttpProtocol(app_state=self._state, **options)
         self._interval = client_timeout / _CHECKS
-        self._drained = self._strikes = 0
-        self._head_bytes = 0  # Received since the last piece of a body or the end of a request; trailers count too.
-        self._mark: object = None
+        self._requests = 0  # Being served.
+        self._awaits_headers = True
+        self._progress = self._checks_stuck = 0
+        self._last_seen: tuple[int, int] | None = None
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._timer = self.loop.call_later(self._interval, self._check)
+    def __enter__(self) -> None:
+        """While a request is served, its own time-outs apply to what the client sends."""
+        self._requests += 1
+        self._progress += 1
+        self._awaits_headers = False
+
+    def __exit__(self, *_: object) -> None:
+        self._requests -= 1
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._http.connection_made(self._transport)
+        self._timer = asyncio.get_running_loop().call_later(self._interval, self._check)
+
+    def data_received(self, data: bytes) -> None:
+        self._awaits_headers = not self._requests
+        self._http.data_received(data)
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._progress += 1
+        self._http.resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
-        super().connection_lost(exc)
-
-    def resume_writing(self) -> None:
-        self._drained += 1
-        super().resume_writing()
-
-    def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_message_complete()
-
-    # Java's client offers HTTP/2 with `Upgrade: h2c`, and the parser skips the body of any request that offers an
-    # upgrade. So we take the offer over, as uvicorn would a WebSocket's, and parse the request again without it.
-
-    def _should_upgrade(self) -> bool:
-        return self._get_upgrade() not in (None, b"websocket")
-
-    def data_received(self, data: bytes) -> None:
-        self._data = data
-        self._head_bytes += len(data)
-        super().data_received(data)
-        self._data = b""
-        if self._head_bytes > _MAX_HEAD_BYTES:
-            self.transport.abort()
-
-    def handle_websocket_upgrade(self) -> None:
-        offer = sys.exception()
-        assert isinstance(offer, httptools.HttpParserUpgrade)
-        lines = [b"%b %b HTTP/1.1" % (self.scope["method"].encode(), self.url)]
-        lines += [b"%b: %b" % pair for pair in self.headers if pair[0] != b"upgrade"]
-        self.parser = httptools.HttpRequestParser(self)
-        self.data_received(b"\r\n".join([*lines, b"", self._data[offer.args[0] :]]))
+        self._http.connection_lost(exc)
+        self._state["connection"] = nullcontext()  # Without the cycle, the connection is freed at once.
 
     def _check(self) -> None:
-        unread = self.transport.get_write_buffer_size()
-        between_requests = self.cycle is None or self.cycle.response_complete
-        waiting = unread or (between_requests and self.timeout_keep_alive_task is None)
-        mark = (id(self.cycle), unread, self._drained)
-        self._strikes = self._strikes + 1 if waiting and mark == self._mark else 0
-        self._mark = mark if waiting else None
-        if self._strikes >= _CHECKS:
-            self.transport.abort()  # `close` would wait for ever for the buffer to drain.
+        unread = self._transport.get_write_buffer_size()
+        seen = (unread, self._progress) if unread or self._awaits_headers else None
+        self._checks_stuck = self._checks_stuck + 1 if seen and seen == self._last_seen else 0
+        self._last_seen = seen
+        if self._checks_stuck >= _CHECKS:
+            self._transport.abort()  # `close` would wait for ever for the buffer to drain.
         else:
-            self._timer = self.loop.call_later(self._interval, self._check)
+            self._timer = asyncio.get_running_loop().call_later(self._interval, self._check)

@@ -13,20 +13,23 @@ from unstall.proxy.watchdog import Watchdog
 from unstall.wire.json import Json, dumps
 
 _SLICE_BYTES = 256 * 1024
+_MARGIN_SECONDS = 10  # For the request's way to us and the reply's way back.
 
 
 class Downstream:
-    def __init__(self, receive: Receive, send: Send, settings: Settings) -> None:
+    def __init__(self, receive: Receive, send: Send, settings: Settings, patience: float) -> None:
         self._receive, self._send = receive, send
-        self.watchdog = Watchdog(settings, self._on_quiet)
+        self.watchdog = Watchdog(settings, min(settings.keep_alive, patience / 3), self._on_quiet)
         self.began = self.watchdog.now()
+        # A reply that is not streamed must leave by then. A stream holds its client with keep-alives.
+        self.deadline = self.began + patience - min(patience / 5, _MARGIN_SECONDS)
         self.body_ended = False
         self.started = False  # The status and the headers have left.
         # Asked at the first write for the status and the headers, with the body's length if that write is the last.
         self.head: Callable[[int | None], tuple[int, Headers]] | None = None
         self.keep_alive: Callable[[], bytes] | None = None
-        self._listener: asyncio.Task[None] | None = None
-        self._beat: asyncio.Task[None] | None = None
+        self._disconnect_task: asyncio.Task[None] | None = None
+        self._keep_alive_task: asyncio.Task[None] | None = None
 
     async def read(self) -> bytes:
         """The next piece of the request's body."""
@@ -38,7 +41,7 @@ class Downstream:
         watchdog.waiting_for, watchdog.progress_at = "upstream", watchdog.now()
         if not message.get("more_body"):
             self.body_ended = True
-            self._listener = asyncio.create_task(self._listen())
+            self._disconnect_task = asyncio.create_task(self._watch_for_disconnect())
         piece: bytes = message.get("body", b"")
         return piece
 
@@ -60,12 +63,12 @@ class Downstream:
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         """Send `data`, after the headers if they have not left. Waits while the client is behind with its reading."""
-        if self._beat and self._beat is not asyncio.current_task():
-            await asyncio.shield(self._beat)
+        if self._keep_alive_task and self._keep_alive_task is not asyncio.current_task():
+            await asyncio.shield(self._keep_alive_task)
         watchdog = self.watchdog
         watchdog.waiting_for = "write"
         if last:
-            watchdog.stop()  # From here on, the server reports a disconnect that is none.
+            watchdog.stop()  # From here on, the server reports a disconnect even if the client stays.
         if not self.started and self.head:
             self.started = True
             status, headers = self.head(len(data) if last else None)
@@ -89,24 +92,25 @@ class Downstream:
         """Without a last write, the server then breaks the connection."""
         self.watchdog.stop()
         self.head = self.keep_alive = None
-        for task in (self._listener, self._beat):
+        for task in (self._disconnect_task, self._keep_alive_task):
             if task:
                 task.cancel()
-        self._listener = self._beat = None  # A cancelled task keeps its frame, which would close a cycle.
+        # A cancelled task refers back to this object, which would then wait for the garbage collector.
+        self._disconnect_task = self._keep_alive_task = None
 
-    async def _listen(self) -> None:
+    async def _watch_for_disconnect(self) -> None:
         # After a disconnect the server's `send` returns as if nothing had happened; only `receive` tells.
         while (await self._receive())["type"] != "http.disconnect":
             pass
         self.watchdog.interrupt(ClientGone())
 
     def _on_quiet(self) -> None:
-        if self._beat is None and self.keep_alive:
-            self._beat = asyncio.create_task(self._keep_alive())
+        if self._keep_alive_task is None and self.keep_alive:
+            self._keep_alive_task = asyncio.create_task(self._send_keep_alive())
 
-    async def _keep_alive(self) -> None:
+    async def _send_keep_alive(self) -> None:
         if self.keep_alive and (data := self.keep_alive()):
             progress_at = self.watchdog.progress_at  # Our own bytes are no sign of life from the upstream.
             await self.write(data)
             self.watchdog.progress_at = progress_at
-        self._beat = None
+        self._keep_alive_task = None

@@ -1,5 +1,6 @@
 """The one loop that runs a turn's attempts, for both APIs, streamed or not."""
 
+import asyncio
 from contextlib import suppress
 from functools import partial
 from urllib.parse import quote
@@ -16,8 +17,6 @@ from unstall.proxy.response import Response
 from unstall.proxy.upstream import Sender
 from unstall.wire.json import MALFORMED, Json, loads
 
-# The SDKs give up on a reply that is not streamed after 600 s, and then send the request again.
-UNSTREAMED_SECONDS = 570
 # How long to wait for the end of a body after its last event. Only then can the connection be used again.
 LINGER_SECONDS = 1
 _WEIGH_EVERY = 4096  # Bytes read. Checking the holding limits for each token would cost as much as reading it.
@@ -71,7 +70,7 @@ class Driver:
                 watchdog.clear_deadline()
                 if attempt.finish_reading() and (name := self._turn.head.previous_response_id):
                     self._turn.previous = await self._fetch_previous(name, url, headers)
-                return attempt.close()
+                return await self._catch_up(attempt, attempt.close())
         except Failure as failure:
             # Until something of attempt 1 has reached the client, our own error can still name the cause.
             if not (attempt.is_retry or client.started or (attempt.reply.streamed and failure.code == "upstream_cut")):
@@ -97,6 +96,8 @@ class Driver:
                     raise
                 watchdog.progress_at = watchdog.now()
                 out = attempt.feed(chunk)
+                if attempt.backlog:
+                    out = await self._catch_up(attempt, out)
                 if is_retry and attempt.committed:
                     self._stop_recovery_clock()
                 if out:
@@ -111,6 +112,16 @@ class Driver:
                 if reading.done:
                     watchdog.set_deadline(watchdog.now() + LINGER_SECONDS, _WaitedEnough())
         return None
+
+    async def _catch_up(self, attempt: Attempt, out: bytes) -> bytes:
+        """Write a long backlog batch by batch, so that other streams go on, and return the last batch."""
+        while attempt.backlog:
+            self._stop_recovery_clock()
+            self._watchdog.clear_deadline()
+            await self._client.write(out)
+            await asyncio.sleep(0)
+            out = attempt.next_batch()
+        return out
 
     def _has_room(self, attempt: Attempt) -> bool:
         settings, size = self._settings, attempt.size
@@ -136,7 +147,7 @@ class Driver:
         self._stalled_at = self._stalled_at or now
         deadline = self._stalled_at + self._turn.policy.recovery_timeout
         if not outcome.streamed:
-            deadline = min(deadline, self._client.began + UNSTREAMED_SECONDS)
+            deadline = min(deadline, self._client.deadline)
         late = partial(Failure, 504, "recovery_timeout", "no retry committed in time")
         if deadline <= now or not self._has_room(retry):
             outcome.steps.pop()
@@ -152,6 +163,8 @@ class Driver:
         """The stored response that the turn continues, or None if the upstream does not give it."""
         watchdog, sender = self._watchdog, Sender(self._sender.upstream)
         watchdog.set_deadline(watchdog.now() + self._settings.connect_timeout, _WaitedEnough())
+        if not self._turn.outcome.streamed:
+            watchdog.set_deadline(self._client.deadline, _WaitedEnough())
         path, mark, query = url.partition("?")
         try:
             with suppress(_WaitedEnough, Failure, *MALFORMED), watchdog:

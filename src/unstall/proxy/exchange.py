@@ -38,7 +38,7 @@ class Exchange:
         self._proxy, self._settings, self._scope = proxy, proxy.settings, scope
         self._given: dict[bytes, bytes] = dict(scope["headers"])
         self._headers = forwarding.request_headers(scope, proxy.settings.add_forwarded)
-        self._client = Downstream(receive, send, proxy.settings)
+        self._client = Downstream(receive, send, proxy.settings, forwarding.client_patience(self._given))
         self._sender = Sender(proxy.upstream)
         self._reservation = Reservation(proxy.memory)
         self._outcome: Outcome | None = None

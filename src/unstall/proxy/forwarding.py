@@ -3,6 +3,7 @@
 import re
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
 from starlette.types import Scope
@@ -33,9 +34,12 @@ _NO_CACHE = {
     b"helicone-cache-enabled": b"false",
 }
 _OURS = (b"x-unstall-attempts", b"x-unstall-outcome")
+_STATED_TIMEOUTS = (b"x-stainless-read-timeout", b"x-stainless-timeout")  # Sent by OpenAI's and Anthropic's SDKs.
+_USUAL_PATIENCE = 300.0  # Of Node's fetch and of Claude Code, whatever time-out they state.
 _MODES: tuple[Mode, ...] = ("off", "observe", "recover")
 # Servers differ in what they take for a step up: some decode twice, some read `\` as `/`, some drop `;parameters`.
 _STEP_UP = re.compile(r"[/\\]\.\.[\s\0]*(?:[/\\;?#]|$)")
+_ORIGIN = re.compile(r"^https?://[^/]*", re.IGNORECASE)
 
 
 class Routes:
@@ -47,6 +51,8 @@ class Routes:
         self._query = parts.query.split("&") if parts.query else []
 
     def url(self, path: str, query: str) -> str:
+        if not path.startswith("/"):  # A request may name a whole URL. Its host is of no account.
+            path = _ORIGIN.sub("", path)
         check_path(path)
         if self._base:
             path = self._base + (path[3:] if path == "/v1" or path.startswith("/v1/") else path)
@@ -77,6 +83,17 @@ def lowered(mode: Mode, asked: bytes | None) -> Mode:
         return mode
     words = asked.decode("latin-1").lower().replace(",", " ").split()
     return next(lower for lower in _MODES if lower == mode or lower in words)
+
+
+def client_patience(headers: dict[bytes, bytes]) -> float:
+    """How many seconds the client will wait for headers or bytes, before it gives up and sends its request again."""
+    seconds = _USUAL_PATIENCE
+    for name in _STATED_TIMEOUTS:
+        if name in headers:
+            with suppress(ValueError):  # An SDK without a time-out says `NOT_GIVEN` or `None`.
+                if 0 < (stated := float(headers[name])) < seconds:
+                    seconds = stated
+    return seconds
 
 
 def request_headers(scope: Scope, add_forwarded: bool) -> Headers:

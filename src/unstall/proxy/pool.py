@@ -11,7 +11,7 @@ import socket
 import ssl
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
 from typing import Any, cast
 
@@ -35,7 +35,7 @@ class Pool(aiohttp.TCPConnector):
         super().__init__(limit=0, keepalive_timeout=IDLE_SECONDS, ssl=tls)
         self._kept_open_after: set[Hashable] = set()
         self._distrusted_until = 0.0
-        self._on_probation: dict[Hashable, Connection] = {}
+        self._on_probation: dict[Hashable, tuple[Connection, Monitor]] = {}
 
     async def connect(self, req: aiohttp.ClientRequest, *args: Any, **kwargs: Any) -> Connection:
         while True:
@@ -44,16 +44,22 @@ class Pool(aiohttp.TCPConnector):
                 raise aiohttp.ServerDisconnectedError
             monitor = transport.get_protocol()
             if not isinstance(monitor, Monitor):
-                monitor = Monitor(transport, self._distrust)
+                try:
+                    monitor = Monitor(transport, self._distrust)
+                except OSError:  # No file descriptor is left.
+                    connection.close()
+                    raise
             elif not self._may_reuse(connection, monitor):
                 continue
             monitor.begin_request()
             current.set(monitor)
+            if not "".join(req.headers.values()).isascii():
+                monitor.write_next_head_in_latin1()
             return connection
 
     def end_probations(self) -> None:
-        while self._on_probation:
-            self._on_probation.popitem()[1].close()
+        for kind in list(self._on_probation):
+            self._end_probation(kind)
 
     def _may_reuse(self, connection: Connection, monitor: Monitor) -> bool:
         """When the answer is no, the connection has been closed or set aside."""
@@ -65,16 +71,19 @@ class Pool(aiohttp.TCPConnector):
             if wait <= 0 or kind in self._kept_open_after:
                 return True
             if kind not in self._on_probation:  # One is enough, and an idle connection can cost the upstream a thread.
-                self._on_probation[kind] = connection
+                self._on_probation[kind] = connection, monitor
                 asyncio.get_running_loop().call_later(wait, self._end_probation, kind)
                 return False
+        monitor.abort()
         connection.close()
         return False
 
     def _end_probation(self, kind: Hashable) -> None:
-        if connection := self._on_probation.pop(kind, None):
-            if not connection.closed and time.monotonic() >= self._distrusted_until:
+        if kind in self._on_probation:
+            connection, monitor = self._on_probation.pop(kind)
+            if monitor.is_clean() and time.monotonic() >= self._distrusted_until:
                 self._kept_open_after.add(kind)
+            monitor.abort()
             connection.close()
 
     def _distrust(self) -> None:
@@ -88,11 +97,13 @@ class Monitor(asyncio.Protocol):
     def __init__(self, transport: asyncio.Transport, on_early_close: Callable[[], None]) -> None:
         self._transport, self._on_early_close = transport, on_early_close
         self._inner = cast(asyncio.Protocol, transport.get_protocol())
-        self._socket = transport.get_extra_info("socket")
+        # The transport's own socket cannot be read from, and under TLS it is closed before we are told.
+        self._socket: socket.socket = transport.get_extra_info("socket").dup()
+        self._socket.setblocking(False)
         self._encrypted = transport.get_extra_info("ssl_object") is not None
+        # Finds the end of each reply. None once the connection is unfit for another request.
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
-        self._replies_due = 0
-        self._answered = self._closed_in_order = False
+        self._reply_due = self._answered = self._saw_eof = self._aborted = False
         self._acked_before: bytes | None = None
         self.idle_since = 0.0  # When the last reply ended.
         self.reply_kind: Hashable = None  # None keeps the connection from being used again.
@@ -101,33 +112,35 @@ class Monitor(asyncio.Protocol):
         transport.set_protocol(self)
 
     def begin_request(self) -> None:
-        self._replies_due, self._answered, self.reply_kind = 1, False, None
+        self._reply_due, self._answered, self.reply_kind = True, False, None
         self._acked_before = self._acked() if self.idle_since else None
+
+    def write_next_head_in_latin1(self) -> None:
+        self._inner.connection_made(cast(asyncio.Transport, _Latin1Head(self._transport, self._inner)))
 
     def is_clean(self) -> bool:
         """Whether exactly one whole reply has come, and nothing since: not even what the event loop has yet to read."""
-        if self._parser is None or self._replies_due or self.reply_kind is None:
+        if self._parser is None or self._reply_due or self.reply_kind is None:
             return False
-        with self._borrowed() as raw:
-            try:
-                raw.recv(1, socket.MSG_PEEK)
-            except OSError as error:
-                return isinstance(error, BlockingIOError)
+        try:
+            self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
         return False
 
     def on_message_begin(self) -> None:
-        if not self._replies_due:
+        if not self._reply_due:
             self._parser = None
 
     def on_message_complete(self) -> None:
         if self._parser and self._parser.get_status_code() >= 200:
-            self._replies_due, self.idle_since = 0, time.monotonic()
+            self._reply_due, self.idle_since = False, time.monotonic()
+            if not self._parser.should_keep_alive():
+                self._parser = None
 
     def data_received(self, data: bytes) -> None:
-        if self._parser and not self._replies_due:
-            self._parser = None
-            self._transport.abort()
-            return
+        if self._parser and not self._reply_due:
+            return self.abort()
         self._answered = True
         try:
             if self._parser:
@@ -135,28 +148,32 @@ class Monitor(asyncio.Protocol):
         except httptools.HttpParserError, httptools.HttpParserUpgrade:
             self._parser = None  # Whether the reply is still of use is for aiohttp to say.
         self._inner.data_received(data)
+        if self._parser is None and self._transport.is_closing():
+            self.abort()  # To close TLS in good order would wait for the upstream.
 
     def eof_received(self) -> bool | None:
-        # The event loop can report a reset as an end of file.
-        self._closed_in_order = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != errno.ECONNRESET
-        if self._closed_in_order and self._acked_before and not self._answered:
-            # An orderly close acknowledges every byte that had arrived by then.
-            self.request_unread = self._acked() == self._acked_before
+        self._saw_eof = not self._transport.is_closing()  # TLS reports one also when it is we who close.
         return self._inner.eof_received()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if exc and not self._encrypted:
-            # A failed write ends the reading too, although the upstream may have said why it hung up: a 401, say.
-            with contextlib.suppress(OSError, ValueError), self._borrowed() as raw:
-                while self._replies_due and (data := raw.recv(2**16)):
+        with self._socket:
+            # The event loop can take a reset for an end of file, and miss an end of file under TLS.
+            reset = bool(exc) or self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNRESET
+            with contextlib.suppress(OSError):
+                # A failed write ends the reading too, although the upstream may have said why it hung up: a 401, say.
+                while reset and self._reply_due and not self._encrypted and (data := self._socket.recv(2**16)):
                     self.data_received(data)
-        unanswered_or_idle = not (self._answered and self._replies_due)
-        early = time.monotonic() < self.idle_since + PROBATION_SECONDS
-        if (exc or self._closed_in_order) and unanswered_or_idle and early:
+                self._saw_eof = self._saw_eof or not self._socket.recv(1, socket.MSG_PEEK)
+            in_order = self._saw_eof and not (reset or self._aborted)
+            if in_order and self._acked_before and not self._answered:
+                # An orderly close acknowledges every byte that had arrived by then.
+                self.request_unread = self._acked() == self._acked_before
+        between_replies = self._parser and not (self._answered and self._reply_due)
+        if (in_order or reset) and between_replies and time.monotonic() < self.idle_since + PROBATION_SECONDS:
             self._on_early_close()
         self._parser = None
         if self.on_lost:
-            self.on_lost(self._closed_in_order and not exc)
+            self.on_lost(in_order)
         self._inner.connection_lost(exc)
 
     def pause_writing(self) -> None:
@@ -165,19 +182,32 @@ class Monitor(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._inner.resume_writing()
 
+    def abort(self) -> None:
+        """Close at once. Unlike a close by aiohttp, this is never mistaken for the upstream's doing."""
+        self._parser, self._aborted = None, True
+        self._transport.abort()
+
     def _acked(self) -> bytes | None:
         """How many of our bytes the upstream has acknowledged, where the system tells."""
         if sys.platform != "linux":
             return None
-        info: bytes = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.stop)
-        return info[_BYTES_ACKED] if any(info[_BYTES_ACKED]) else None
+        count = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.stop)[_BYTES_ACKED]
+        return count if any(count) else None
 
-    @contextlib.contextmanager
-    def _borrowed(self) -> Iterator[socket.socket]:
-        """The transport's socket, as an object that can be read from."""
-        raw = socket.socket(self._socket.family, socket.SOCK_STREAM, 0, self._socket.fileno())
-        try:
-            raw.setblocking(False)
-            yield raw
-        finally:
-            raw.detach()
+
+class _Latin1Head:
+    """A transport for one write. aiohttp encodes headers in UTF-8, where only Latin-1 gives the client's bytes back."""
+
+    def __init__(self, transport: asyncio.Transport, protocol: asyncio.Protocol) -> None:
+        self._transport, self._protocol = transport, protocol
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        head, end, body = bytes(data).partition(b"\r\n\r\n")
+        self._protocol.connection_made(self._transport)
+        self._transport.write(head.decode().encode("latin-1") + end + body)
+
+    def writelines(self, pieces: Iterable[bytes]) -> None:
+        self.write(b"".join(pieces))

@@ -1,5 +1,6 @@
 """Sending requests to the upstream, and its failures in words that are safe to show."""
 
+import asyncio
 import contextlib
 import errno
 import os
@@ -45,7 +46,7 @@ class Upstream:
         session = self._session or self._open()
         if isinstance(body, bytes) and len(body) > _SLICE_BYTES:
             headers = replaced(headers, {b"content-length": b"%d" % len(body)})
-        fields = [(name.decode(), _text(value)) for name, value in headers]
+        fields = [(name.decode(), value.decode("latin-1")) for name, value in headers]
         while True:  # Only a pooled connection can leave a request unread, and each does so once.
             data = _slices(body) if isinstance(body, bytes) and len(body) > _SLICE_BYTES else body or None
             try:
@@ -91,6 +92,10 @@ class Upstream:
         pool.current.set(None)
         try:
             return await send(request)
+        except asyncio.CancelledError:
+            if monitor := pool.current.get():
+                monitor.abort()
+            raise
         except BROKEN as error:
             # aiohttp keeps the error on the connection, and through its traceback the request's body.
             for each in (error, error.__cause__):
@@ -141,18 +146,11 @@ class Sender:
         self.response = None
 
 
-def _text(value: bytes) -> str:
-    """aiohttp writes headers in UTF-8 only. A value in Latin-1 keeps its characters, but not its bytes."""
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return value.decode("latin-1")
-
-
 async def _slices(body: bytes) -> AsyncIterator[bytes]:
     """aiohttp would copy a large body whole, to join it to the headers."""
     for start in range(0, len(body), _SLICE_BYTES):
         yield body[start : start + _SLICE_BYTES]
+        await asyncio.sleep(0)  # An early refusal must be read before a write fails.
 
 
 def _tls_context(settings: Settings) -> ssl.SSLContext:

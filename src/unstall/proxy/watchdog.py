@@ -15,8 +15,8 @@ from unstall.proxy.failure import ClientGone, Failure
 class Watchdog:
     """Inside `with watchdog:`, an interruption is raised as its own exception. The blocks may nest."""
 
-    def __init__(self, settings: Settings, on_quiet: Callable[[], None]) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, keep_alive: float, on_quiet: Callable[[], None]) -> None:
+        self._settings, self._keep_alive = settings, keep_alive
         self._on_quiet: Callable[[], None] | None = on_quiet
         self._loop = asyncio.get_running_loop()
         self.now = self._loop.time
@@ -26,14 +26,16 @@ class Watchdog:
         # A slow reader is the server's to cut off, so a write has no limit here.
         self.waiting_for: Literal["client", "upstream", "write"] = "client"
         self.progress_at = self.wrote_at = self.now()
-        self._longest_nap = min(settings.client_timeout, settings.upstream_timeout, settings.keep_alive)
-        self._timer = self._loop.call_later(self._longest_nap, self._check)
+        self._longest_sleep = min(settings.client_timeout, settings.upstream_timeout, self._keep_alive)
+        self._timer = self._loop.call_later(self._longest_sleep, self._check)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None) -> None:
-        if kind is asyncio.CancelledError and self._error and self._task and not self._task.uncancel():
+        if kind is asyncio.CancelledError and self._task and not self._task.uncancel():
+            # The only other cancellation is the server's, at the end of `shutdown_grace`.
+            self._error = self._error or Failure(503, "shutting_down", "shutting down; send the request again")
             try:
                 raise self._error from None
             finally:  # Through no local name: the traceback would make a cycle that keeps the request in memory.
@@ -72,9 +74,9 @@ class Watchdog:
                 self.interrupt(Failure(408, "client_timeout", f"the request body paused for {limit:g} s"))
             else:
                 self.interrupt(Failure(504, "upstream_timeout", f"the upstream sent nothing for {limit:g} s"))
-        quiet_in = self.wrote_at + settings.keep_alive - now
+        quiet_in = self.wrote_at + self._keep_alive - now
         if quiet_in <= 0 and self._on_quiet:
             self._on_quiet()
-            quiet_in = settings.keep_alive / 4
-        nap = min(self._longest_nap, quiet_in, self.progress_at + limit - now)
-        self._timer = self._loop.call_later(max(nap, 0.002), self._check)
+            quiet_in = self._keep_alive / 4
+        sleep = min(self._longest_sleep, quiet_in, self.progress_at + limit - now)
+        self._timer = self._loop.call_later(max(sleep, 0.002), self._check)
