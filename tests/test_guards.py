@@ -25,7 +25,12 @@ STDIN, WRITTEN_STDIN = "write_stdin", 'write_stdin(chars="y")'
 # The request, a retry that fails a check, the check, and a retry that passes.
 FAULTS = [
     ({**TOOLS, "ran": [SEND]}, {"calls": [("send", '{"text":"hi","to":"ann"}')]}, "repeated_call", {"text": "Sent."}),
-    ({**TOOLS, "ran": [SEND, ("look", "{}")]}, {"calls": [("look", "[]"), SEND]}, "bad_arguments", {"text": "Sent."}),
+    (
+        {**TOOLS, "ran": [SEND, ("look", "{}")]},
+        {"calls": [("look", "[]"), SEND]},
+        "bad_arguments",
+        {"calls": [("look", '{"a": 1}')]},
+    ),
     (
         {**TOOLS, "ran": [SEND, ("look", "{}")]},
         {"calls": [SEND]},
@@ -41,9 +46,19 @@ FAULTS = [
     *((TOOLS, {"text": text}, "call_as_text", {"calls": [SEND]}) for text in WRITTEN),
     ({**TOOLS, "ran": [SEND]}, {"text": WRITTEN[1]}, "repeat_as_text", {"text": "Sent."}),
     ({**TOOLS, "ran": [("look", "{}")]}, {"text": WRITTEN[1]}, "call_as_text", {"calls": [SEND]}),
-    ({"tools": ["read"], "ran": [("read", "{}")]}, {"text": 'read(path="b")'}, "call_as_text", {"text": "Read."}),
+    (
+        {"tools": ["read"], "ran": [("read", "{}")]},
+        {"text": 'read(path="b")'},
+        "call_as_text",
+        {"calls": [("read", "{}")]},
+    ),
     *(
-        ({"tools": [STDIN], "ran": [(STDIN, ran)]}, {"text": WRITTEN_STDIN}, fault, {"text": "Done."})
+        (
+            {"tools": [STDIN], "ran": [(STDIN, ran)]},
+            {"text": WRITTEN_STDIN},
+            fault,
+            {"calls": [(STDIN, '{"chars": "n"}')]},
+        )
         for ran, fault in (('{"chars": "y"}', "repeat_as_text"), ('{"chars": ""}', "call_as_text"))
     ),
 ]
@@ -53,15 +68,14 @@ FAULTS = [
 async def test_a_retry_that_fails_a_check_leaves_no_trace_and_is_corrected(
     wire, upstream, proxy, asked, bad, fault, good
 ):
-    upstream.script(wire.reply("Hm.", cut="tools" in asked), wire.reply("REJECTED", **bad), wire.reply(**good))
+    upstream.script(wire.reply("Hm."), wire.reply("REJECTED", **bad), wire.reply(**good))
     request = wire.request(**asked)
 
     response = await proxy.ask(wire, request)
 
     seen = wire.read(response)
     assert (seen.text, seen.calls) == (good.get("text", ""), good.get("calls", []))
-    step = "nudge" if "schema" in asked else "think_less"
-    assert seen.unstall["steps"] == [step, step] and "REJECTED" not in response.text
+    assert seen.unstall["steps"] == ["nudge", "nudge"] and "REJECTED" not in response.text
     (role, shown), correction = wire.added(upstream.requests[2].json, request)[2:]
     assert (role, correction) == ("assistant", ("user", CORRECTIONS[fault]))
     assert (bad["calls"][0][0] if "calls" in bad else bad["text"].removesuffix("\n</tool_call>")[-8:]) in shown

@@ -92,7 +92,12 @@ async def test_thinking_off_in_a_models_table_overrides_the_guess(wire, upstream
 
 @pytest.mark.parametrize("status", [400, 422])
 async def test_a_refused_retry_steps_down_and_is_no_generation(wire, upstream, serve, status):
-    upstream.script(wire.reply("Hm.", cut=True), *[refusal(status=status)] * 4, wire.reply(text="42"))
+    upstream.script(
+        wire.reply("Hm.", cut=True),
+        *[refusal("No such thinking", status)] * 3,
+        refusal("Prompt too long", status),
+        wire.reply(text="42"),
+    )
     request = wire.request(enable_thinking=True)
 
     seen = wire.read(await (await serve(max_retries=1)).ask(wire, request))
@@ -139,7 +144,7 @@ async def test_prefill_closes_the_thought_and_its_echo_is_dropped(wire, upstream
 
 
 async def test_prefill_becomes_a_nudge_where_it_is_refused_or_impossible(upstream, serve):
-    upstream.script(CHAT.reply("Hm."), refusal(), refusal(), CHAT.reply(text="42"))
+    upstream.script(CHAT.reply("Hm."), *[refusal("No prefix")] * 2, CHAT.reply(text="42"))
     upstream.script(RESPONSES_JSON.reply("Hm."), RESPONSES_JSON.reply(text="42"))
     proxy = await serve(steps_after_stop=["prefill"])
     for wire in (CHAT, RESPONSES_JSON):
@@ -161,14 +166,6 @@ async def test_a_custom_nudge_is_sent_as_it_is(wire, upstream, serve):
     assert wire.added(retries(upstream)[0], request)[1] == ("user", text)
 
 
-@pytest.mark.parametrize(("extra", "offered"), [({}, True), ({"force": "f"}, False), ({"schema": {"a": 1}}, False)])
-async def test_after_a_tool_result_a_finished_model_may_say_so(wire, upstream, serve, extra, offered):
-    upstream.script(wire.reply("Hm."))
-    request = wire.request(tools=["f"], ran=[("f", "{}")], **extra)
-    await (await serve()).ask(wire, request)
-    assert (nudge.AFTER_TOOL in wire.added(retries(upstream)[0], request)[1][1]) == offered
-
-
 @pytest.mark.parametrize(("asked", "told"), [({}, False), ({"tools": ["f"]}, True)])
 async def test_only_a_model_with_tools_is_told_how_to_call_them(wire, upstream, proxy, asked, told):
     upstream.script(wire.reply("Hm."), wire.reply(text="42"))
@@ -177,33 +174,18 @@ async def test_only_a_model_with_tools_is_told_how_to_call_them(wire, upstream, 
     assert (nudge.WITH_TOOLS in wire.added(retries(upstream)[0], request)[1][1]) == told
 
 
-TEXT, IMAGE = {"type": "text", "text": "Why?"}, {"type": "image_url", "image_url": {"url": "data:,"}}
-
-
 @pytest.mark.parametrize(
     ("asked", "thought", "words"),
     [
-        ({"prompt": [TEXT, TEXT]}, "Hm.", f"My request was: Why?\nWhy?\n\n{nudge.WORK_OUT}"),
-        ({"prompt": [TEXT, IMAGE]}, "Hm.", nudge.WORK_OUT),
-        ({"prompt": "x" * 2001}, "Hm.", nudge.WORK_OUT),
-        ({"tools": ["f"]}, "Hm.", nudge.NUDGE + nudge.WITH_TOOLS),
-        ({"ran": [("f", "{}")]}, "Hm.", nudge.NUDGE + nudge.AFTER_TOOL),
+        ({}, "Hm.", nudge.NUDGE),
         ({}, "", nudge.FROM_SCRATCH),
-        ({"tools": ["f"]}, "", nudge.FROM_SCRATCH + nudge.WITH_TOOLS),
         ({"schema": {"type": "object"}}, "", nudge.NUDGE),
+        ({"tools": ["f"]}, "Hm.", nudge.NEXT_STEP + nudge.WITH_TOOLS),
+        ({"tools": ["f"], "ran": [("f", "{}")]}, "", nudge.AFTER_TOOL + nudge.NEXT_STEP + nudge.WITH_TOOLS),
     ],
-    ids=[
-        "parts",
-        "an image",
-        "long",
-        "tools",
-        "a tool result",
-        "nothing to carry",
-        "nothing, tools",
-        "nothing, a format",
-    ],
+    ids=["words", "nothing to carry", "a format", "tools", "a tool result"],
 )
-async def test_only_a_short_request_for_words_is_quoted_again(wire, upstream, proxy, asked, thought, words):
+async def test_the_nudge_fits_the_request_and_never_quotes_it(wire, upstream, proxy, asked, thought, words):
     upstream.script(wire.reply(thought, cut=True), wire.reply(text="42"))
     request = wire.request(**asked)
     await proxy.ask(wire, request)
@@ -278,7 +260,7 @@ async def test_a_draft_is_not_shown_even_when_nothing_better_comes(wire, upstrea
 )
 async def test_structured_output_is_never_guessed_from_nothing(upstream, proxy, asked, cut, refusals, efforts):
     stall = CHAT.reply(cut=cut, hidden=5)
-    upstream.script(stall, *[refusal()] * refusals, stall, stall)
+    upstream.script(stall, *[refusal("No such effort")] * refusals, stall, stall)
     await proxy.ask(CHAT, CHAT.request(schema=OBJECT, reasoning_effort=asked))
     assert [CHAT.effort(retry) for retry in retries(upstream)] == efforts
 
@@ -357,7 +339,7 @@ async def test_a_text_input_becomes_the_first_item(upstream, proxy):
     assert [item["content"][0]["text"] for item in retry["input"]] == [
         "Hi",
         "Hm.",
-        f"My request was: Hi\n\n{nudge.WORK_OUT}",
+        nudge.NUDGE,
     ]
     assert retry["instructions"] == "Be brief."
 

@@ -128,7 +128,7 @@ async def test_a_committed_turn_lets_go_of_its_request(upstream, proxy):
 
 ENDINGS = {
     "healthy": lambda wire: [wire.reply(text="42")],
-    "recovered": lambda wire: [wire.reply("Hm."), refusal(), wire.reply(text="42")],
+    "recovered": lambda wire: [wire.reply("Hm."), refusal("Context length exceeded"), wire.reply(text="42")],
     "exhausted": lambda wire: [wire.reply("Hm.")] * 3,
     "reset": lambda wire: [Reply([], before=[RESET])],
     "retry cut": lambda wire: [wire.reply("Hm."), Reply([b" ", CUT], wire.reply().kind)],

@@ -106,7 +106,7 @@ async def test_3_there_is_no_retry_after_output_even_with_the_cap_spent(wire, up
 
 @pytest.mark.parametrize("attempts", [1, 2])
 async def test_3_a_break_after_the_commit_reaches_the_client_as_a_break(streamed, upstream, proxy, attempts):
-    reply = streamed.reply(text="The answer is")
+    reply = streamed.reply("So.", "The answer is")
     reply.pieces[next(at for at, piece in enumerate(reply.pieces) if b" answer" in piece) :] = [CUT]
     upstream.script(*[streamed.reply("Hm.")] * (attempts - 1), reply)
     seen = b""
@@ -119,7 +119,7 @@ async def test_3_a_break_after_the_commit_reaches_the_client_as_a_break(streamed
 
 
 async def test_3_a_retry_that_stops_without_a_finish_is_not_passed_off_as_whole(streamed, upstream, proxy):
-    reply = streamed.reply(text="The answer is")
+    reply = streamed.reply("So.", "The answer is")
     del reply.pieces[-3 if streamed.api == "chat" else -1 : -1 if streamed.api == "chat" else None]
     upstream.script(streamed.reply("Hm."), reply)
     with pytest.raises(httpx.RemoteProtocolError):
@@ -186,7 +186,7 @@ async def test_6_a_retry_that_runs_out_of_time_is_cancelled(wire, upstream, serv
 
 
 async def test_6_the_recovery_timeout_ends_at_the_commit(streamed, upstream, serve):
-    reply = streamed.reply(text="The answer is 42.")
+    reply = streamed.reply("So.", "The answer is 42.")
     reply.pieces.insert(-3, 1.3)
     upstream.script(streamed.reply("Hm."), reply)
     assert streamed.read(await (await serve(recovery_timeout=1)).ask(streamed)).text == "The answer is 42."
@@ -196,7 +196,7 @@ async def test_7_one_turn_teaches_the_next_nothing(wire, upstream, proxy):
     def turn():
         stall = wire.reply("Hm.", cut=True)
         stall.headers.append(("Set-Cookie", "tenant=a"))
-        return [stall, refusal("No such effort"), wire.reply(text="42")]
+        return [stall, refusal("Too many tokens"), wire.reply(text="42")]
 
     upstream.script(*turn(), *turn())
     await proxy.ask(wire, headers={"Authorization": "Bearer a"})

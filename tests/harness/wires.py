@@ -12,8 +12,8 @@ from tests.harness.upstream import SSE, Reply, json_reply
 from unstall.core import nudge
 
 DONE = b"data: [DONE]\n\n"
-NUDGES = (nudge.NUDGE, nudge.WORK_OUT, nudge.FROM_SCRATCH, nudge.DRAFT, nudge.NUDGE_AS_INSTRUCTION)
-PLAIN_NUDGE = f"My request was: What is 6 x 7?\n\n{nudge.WORK_OUT}"  # After reasoning, for the default request.
+NUDGES = (nudge.NUDGE, nudge.NEXT_STEP, nudge.FROM_SCRATCH, nudge.DRAFT, nudge.NUDGE_AS_INSTRUCTION)
+PLAIN_NUDGE = nudge.NUDGE  # After reasoning, for the default request.
 _ids = itertools.count(1)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from unstall.core.policy import matches
 from unstall.core.reading import Call, Reading
 from unstall.core.request import Request
-from unstall.wire.json import MALFORMED, Json, dig, loads
+from unstall.wire.json import MALFORMED, Json, dig, dumps, loads
 
 # The ways in which models write a call as text. Each captures the tool's name.
 _WRITTEN_CALLS = tuple(
@@ -46,8 +46,8 @@ def fault(request: Request, last_round: list[Call] | None, retry: Reading, repea
     if request.schema is not None and text and not calls:
         if not _fits(_parsed(text), request.schema):
             return "bad_format"
-    elif written := _written_calls(text, request.tool_names) - called:
-        return "repeat_as_text" if _may_have_run(written, last_round, repeatable) else "call_as_text"
+    elif written := [call for call in _written_calls(text, request.tool_names) if call.name not in called]:
+        return "repeat_as_text" if any(_may_have_run(c, last_round, repeatable) for c in written) else "call_as_text"
     if request.forced_tool and request.forced_tool not in called:
         return "missing_call"
     if request.forced_tool == "" and not calls and retry.output != "other_output":
@@ -60,15 +60,49 @@ def side_effects(calls: list[Call], repeatable: tuple[str, ...]) -> list[Call]:
     return [call for call in calls if not matches(call.name, repeatable) or _types_into_a_process(call)]
 
 
-def _may_have_run(names: set[str], last_round: list[Call] | None, repeatable: tuple[str, ...]) -> bool:
-    """Whether one of these tools may just have had a side effect. A written call's arguments are not to be trusted."""
+def _may_have_run(written: Call, last_round: list[Call] | None, repeatable: tuple[str, ...]) -> bool:
+    """Whether a call that was written as text may repeat a side effect of the last round."""
     if last_round is None:
-        return _STDIN in names or not all(matches(name, repeatable) for name in names)
-    return any(call.name in names for call in side_effects(last_round, repeatable))
+        return written.name == _STDIN or not matches(written.name, repeatable)
+    ran = [call for call in side_effects(last_round, repeatable) if call.name == written.name]
+    return not all(_differs(written.arguments, _arguments(call)) for call in ran)
 
 
-def _written_calls(text: str, offered: list[str]) -> set[str]:
-    return {name for form in _WRITTEN_CALLS for name in form.findall(text) if name in offered}
+def _differs(written: str, arguments: Any) -> bool:
+    """Whether `written`, in any notation, gives another value to one of these arguments."""
+    text = _squeezed(written)
+    if not isinstance(arguments, dict):
+        return isinstance(arguments, str) and _squeezed(arguments) not in text
+    return any(
+        re.search(rf"""\b{re.escape(key)}["']?\s?[:=>]""", written) and not _has_value(text, value)
+        for key, value in arguments.items()
+    )
+
+
+def _has_value(text: str, value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(_has_value(text, each) for each in (value.values() if isinstance(value, dict) else value))
+    spelled = _squeezed(value if isinstance(value, str) else dumps(value).decode().removesuffix(".0"))
+    ends = (*"\"',)]}<", ".0", "\0")
+    return any(start + spelled + end in text + "\0" for start in "\"'=:>,[" for end in ends)
+
+
+def _squeezed(text: str) -> str:
+    """Without what notations differ in: case, white space and escapes."""
+    return re.sub(r"\\[nrt]|[\s\\]", "", text).lower()
+
+
+def _written_calls(text: str, offered: list[str]) -> list[Call]:
+    """The first that each tool has in each form. Its arguments are the text from that paragraph on."""
+    starts: dict[tuple[str, object], int] = {}
+    for form in _WRITTEN_CALLS:
+        for found in form.finditer(text):
+            starts.setdefault((found[1], form), found.start())
+    return [
+        Call(name, text[max(text.rfind("\n\n", 0, start), 0) :], is_json=False)
+        for (name, _), start in starts.items()
+        if name in offered
+    ]
 
 
 def _types_into_a_process(call: Call) -> bool:

@@ -1,17 +1,17 @@
 """Which step comes next, and the request that takes it."""
 
-import re
 from collections import Counter
 from typing import Literal
 
 from unstall.apis.chat.retry import CONTINUE_FINAL_MESSAGE, ChatRequest
 from unstall.apis.responses.retry import ResponsesRequest
-from unstall.core import nudge, switches
+from unstall.core import nudge, refusals, switches
 from unstall.core.carry import Carry, breaks_off, defused, trimmed, without_last_fragment
 from unstall.core.policy import Policy, Step
 from unstall.core.reading import Cause, Reading
 from unstall.core.request import Request
-from unstall.wire.json import Json, dig, merge
+from unstall.core.servers import Server
+from unstall.wire.json import Json, merge
 
 Rung = Step | Literal["think_low"]  # `think_less` at effort `low`.
 
@@ -21,17 +21,18 @@ AFTER_CAP: tuple[Rung, ...] = ("think_less", "nudge")
 AFTER_CAP_WITH_FORMAT: tuple[Rung, ...] = ("draft", "think_less")
 # With nothing to carry, thinking off would be a guess, and a bare nudge only thinks again.
 AFTER_CAP_EMPTY_HANDED: tuple[Rung, ...] = ("think_low", "think_less")
+# With tools, on a server that goes on with a thought. No words are added at first, so the move is the model's own.
+OWN_MOVE_AFTER_STOP: tuple[Rung, ...] = ("prefill", "think_less")
+OWN_MOVE_AFTER_CAP: tuple[Rung, ...] = ("resume", "think_less")
 
 _REJECTED_CHARS = 4000
-_FINAL_ERROR = re.compile(
-    r"filter|policy|safety|moderation|guardrail|inspection|invalid_prompt|budget|quota|billing", re.IGNORECASE
-)
-_CONTEXT_FULL = re.compile(r"context.(length|window|size)|too (long|large|many tokens)", re.IGNORECASE)
+_WORDLESS = ("resend", "prefill", "resume")
+_CALL_FAULTS = ("call_as_text", "bad_arguments")
 
 
 class Ladder:
-    def __init__(self, request: Request, policy: Policy, stored: bool) -> None:
-        self._request, self._policy = request, policy
+    def __init__(self, request: Request, policy: Policy, stored: bool, server: Server | None) -> None:
+        self._request, self._policy, self._server = request, policy, server
         # Input items would stay in a stored chain for good.
         self._as_instruction = stored and policy.stored_nudge == "instructions"
         self._carry = Carry(0 if self._as_instruction else policy.carry_chars)
@@ -41,13 +42,18 @@ class Ladder:
         self._tried: Counter[Rung] = Counter()
         self._rejected: tuple[str, str] | None = None  # The last retry's output, and what was wrong with it.
         self._refused: list[Json] = []  # Patches that the upstream would not take.
-        self._can_prefill = isinstance(request, ChatRequest)
+        self._can_prefill = isinstance(request, ChatRequest) or server is not None
+        self._unfinished = False  # A cap cut the model's work, and no attempt has finished it since.
+        self._wants_call = False  # A retry tried to make a new call.
+        self._may_be_silent = False  # Attempt 1 stopped cleanly, where silence can be the right reply.
+        self.offered_silence = False
 
     @property
     def step(self) -> Step:
         """What the next retry does, which is a plain nudge when its rung cannot be taken."""
-        if self._rung == "prefill":
-            return "prefill" if self._can_prefill and self._carry.text else "nudge"
+        if self._rung in ("prefill", "resume"):
+            possible = self._can_prefill and self._carry.text and (self._server or self._rung == "prefill")
+            return self._rung if possible else "nudge"
         if self._rung != "resend" and self._patch() is None:
             return "nudge"
         return "think_less" if self._rung == "think_low" else self._rung
@@ -62,50 +68,84 @@ class Ladder:
         self._gather(reading)
         chosen = self._policy.steps_after_cap if cause == "cap" else self._policy.steps_after_stop
         self._chosen = chosen is not None
-        self._rungs = self._default_rungs(cause, reading) if chosen is None else chosen
+        capped = cause == "cap" or (self._policy.steps_after_cap is None and _has_hidden_cap(reading))
+        self._unfinished = capped or (self._unfinished and not reading.thought)
+        if not self._tried:
+            self._may_be_silent = not capped and self._policy.nudge is None and _can_be_silent(self._request)
+        self._rungs = self._default_rungs(capped) if chosen is None else chosen
         if self._rungs:
             self._climb(can_draft=retries_left > 1 and self._can_draft())
         return bool(self._rungs)
 
-    def after_draft(self, reading: Reading) -> None:
+    def after_draft(self, reading: Reading, retries_left: int) -> None:
         """Carry what the draft worked out into the next step of the same ladder."""
         self._gather(reading)
         self._carry.add(self._whole(str(reading.text), reading), always=True)
+        self._unfinished = reading.cut_short(self._request.cap)
+        if not self._unfinished:
+            self._climb(can_draft=False)
+        elif retries_left < 2:  # With thinking off, the format would be filled with guesses.
+            self._rung = "nudge"
+
+    def doubt(self, reading: Reading, retries_left: int) -> str | None:
+        """Why a retry that passed the checks is still withheld: with no call it ends the job, perhaps too soon."""
+        request = self._request
+        if self._chosen or not request.tool_names or reading.output != "text" or reading.calls():
+            return None
+        if self._wants_call:
+            return "early_end"
+        if self._unfinished and self._is_hasty():
+            return "early_end" if retries_left or set(request.tool_names) - request.used_tools else None
+        # A prefill cannot offer silence, and a model seldom keeps it unasked.
+        return "early_end" if self._may_be_silent and not self.offered_silence and retries_left else None
+
+    def after_doubt(self) -> None:
+        """Ask in another way. The model is not shown what it wrote, or it would stand by it."""
         self._climb(can_draft=False)
 
     def after_fault(self, fault: str, reading: Reading) -> None:
         """Repeat the step, and show the model what it wrote."""
         self._gather(reading)
+        self._unfinished = self._unfinished and self._is_hasty()
+        self._wants_call = self._wants_call or fault in _CALL_FAULTS
+        if self._rung == "resume":  # The thought is whole now.
+            self._rung = "prefill"
         wrote = [str(reading.text), *(f"I called {call.name} with {call.arguments}" for call in reading.calls())]
         shown = defused(trimmed("\n".join(wrote), _REJECTED_CHARS)).strip()
         self._rejected = (shown or nudge.PLACEHOLDER, nudge.CORRECTIONS[fault])
 
     def step_down(self, error: Json) -> bool:
         """The upstream refused the retry as a bad request: ask for less. False when that is pointless."""
-        error = error["error"] if isinstance(error.get("error"), dict) else error
-        said, request = str(error), self._request
-        if _is_final(error) or not self.nudges:
-            return False
-        if "reasoning_content" in said and isinstance(request, ChatRequest) and not request.wants_reasoning_content:
+        request, patch = self._request, self._patch()
+        about = refusals.subjects(error, patch or {}, str(request.body.get("model") or "")) if self.nudges else set()
+        prefills = self.step in ("prefill", "resume")
+        if (
+            "reasoning_content" in about
+            and isinstance(request, ChatRequest)
+            and not (prefills and self._server)
+            and not request.wants_reasoning_content
+        ):
             request.wants_reasoning_content = True
-        elif self._carry.text and _CONTEXT_FULL.search(said):
+        elif self._carry.text and "context" in about:
             self._drop_carry()
-        elif self._rung != "fallback" and (patch := self._patch()):
-            self._refused.append(patch)
-        elif self.step == "prefill":
+        elif prefills and self._server and about:
             self._can_prefill = False
-        elif self._carry.text:
-            self._drop_carry()
+        elif patch and self._rung != "fallback" and ("patch" in about or (prefills and "prefill" in about)):
+            self._refused.append(patch)
+        elif prefills and "prefill" in about:
+            self._can_prefill = False
         else:
             return False
         return True
 
     def body(self) -> Json:
         request, step = self._request, self.step
-        exchanges = [] if step in ("resend", "prefill") else [self._nudge()]
+        exchanges = [] if step in _WORDLESS else [self._nudge()]
         if self._rejected:
             exchanges.append(self._rejected)
-        if step == "prefill" and isinstance(request, ChatRequest):
+        if step in ("prefill", "resume") and self._server:
+            body = request.thinking(exchanges, self._carry.text)
+        elif step == "prefill" and isinstance(request, ChatRequest):
             # An upstream that has refused vLLM's flags would refuse Moonshot's too.
             body = request.prefilled(exchanges, self._carry.text, partial=CONTINUE_FINAL_MESSAGE not in self._refused)
         elif self._as_instruction and exchanges and isinstance(request, ResponsesRequest):
@@ -128,14 +168,18 @@ class Ladder:
         self._rung, self._rejected = rung, None
         self._tried[rung] += 1
 
-    def _default_rungs(self, cause: Cause, reading: Reading) -> tuple[Rung, ...]:
-        # A server's own cap ends in a clean stop too, and a nudge would think its way into that cap again.
-        hidden_cap = reading.has_cap_length() or breaks_off(reading.reasoning())
-        if cause == "stop" and not (hidden_cap and self._policy.steps_after_cap is None):
+    def _default_rungs(self, capped: bool) -> tuple[Rung, ...]:
+        if self._server and self._can_prefill and self._carry.text and self._request.tool_names:
+            return OWN_MOVE_AFTER_CAP if capped else OWN_MOVE_AFTER_STOP
+        if not capped:
             return AFTER_STOP
         if self._carry.text:
             return AFTER_CAP if self._request.schema is None else AFTER_CAP_WITH_FORMAT
         return AFTER_CAP_EMPTY_HANDED if switches.thinking_low(self._request) else AFTER_CAP_EMPTY_HANDED[1:]
+
+    def _is_hasty(self) -> bool:
+        """Whether the retry has to reply without thinking on."""
+        return self.step in ("think_less", "prefill") and self._rung != "think_low"
 
     def _can_draft(self) -> bool:
         """A draft is only ever carried, so it must not be able to run a tool."""
@@ -155,7 +199,9 @@ class Ladder:
         elif self._rung == "fallback":
             patches = [{"model": self._policy.fallback_model}]
         elif self._rung == "prefill" and self.step == "prefill":
-            patches = [CONTINUE_FINAL_MESSAGE]
+            patches = [self._server.prefill if self._server else CONTINUE_FINAL_MESSAGE]
+        elif self._rung == "resume" and self._server and self.step == "resume":
+            patches = [self._server.resume]
         return next((patch for patch in patches if patch not in self._refused), None)
 
     def _nudge(self) -> tuple[str, str]:
@@ -168,15 +214,13 @@ class Ladder:
         request = self._request
         if self.step == "draft":
             return nudge.DRAFT
-        if self._carry.text and request.schema is None and not (request.has_tools or request.after_tool):
-            return f"{nudge.QUOTE}{request.question}\n\n{nudge.WORK_OUT}" if request.question else nudge.WORK_OUT
+        if request.tool_names:
+            self.offered_silence = self._may_be_silent
+            text = nudge.AFTER_TOOL * request.after_tool + nudge.NEXT_STEP + nudge.WITH_TOOLS
+            return text + nudge.MAY_BE_SILENT * self._may_be_silent
         if self._as_instruction:
-            text = nudge.NUDGE_AS_INSTRUCTION
-        else:
-            text = nudge.NUDGE if self._carry.text or request.schema is not None else nudge.FROM_SCRATCH
-        if request.after_tool and request.schema is None and request.forced_tool is None:
-            return text + nudge.AFTER_TOOL
-        return text + nudge.WITH_TOOLS if request.tool_names else text
+            return nudge.NUDGE_AS_INSTRUCTION
+        return nudge.NUDGE if self._carry.text or request.schema is not None else nudge.FROM_SCRATCH
 
     def _gather(self, reading: Reading) -> None:
         # A `length` that fell short of the request's cap may have been the end of the context window.
@@ -186,7 +230,7 @@ class Ladder:
 
     def _whole(self, text: str, reading: Reading) -> str:
         """The last that an attempt wrote, without the half sentence that a cap left."""
-        return without_last_fragment(text) if reading.spent(self._request.cap) or reading.has_cap_length() else text
+        return without_last_fragment(text) if reading.cut_short(self._request.cap) else text
 
     def _drop_carry(self) -> None:
         self._carry = Carry(0)
@@ -194,11 +238,10 @@ class Ladder:
             self._rung = "nudge"
 
 
-def _is_final(error: Json) -> bool:
-    """Whether a filter, a policy or a budget refused the retry, so that asking in another way would evade it."""
-    # LiteLLM's own code is the status. It moves the upstream's, or a guardrail's name, or has only the message say it.
-    moved = error.get("provider_specific_fields")
-    labels = (error.get("type"), *(dig(each, "code") for each in (error, error.get("innererror"), moved)))
-    return bool(
-        _FINAL_ERROR.search(str(labels)) or dig(moved, "guardrail_name") or "ContentPolicyViolation" in str(error)
-    )
+def _has_hidden_cap(reading: Reading) -> bool:
+    """A server's own cap ends in a clean stop too, and a nudge would think its way into that cap again."""
+    return reading.has_cap_length() or breaks_off(reading.reasoning())
+
+
+def _can_be_silent(request: Request) -> bool:
+    return bool(request.tool_names) and request.schema is None and request.forced_tool is None

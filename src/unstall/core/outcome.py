@@ -57,7 +57,7 @@ class Outcome:
 
     @property
     def retried(self) -> bool:
-        return self.result in ("recovered", "exhausted", "failed")
+        return self.result in ("recovered", "exhausted", "failed") or self.reason == "meant_silence"
 
     def settle(self, result: Result, reason: str | None = None) -> None:
         self.result, self.reason = result, reason

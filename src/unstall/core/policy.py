@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from unstall.core.values import Count, Globs, Patch, Prose, Seconds, Word, listed, word
 
-Step = Literal["resend", "nudge", "think_less", "draft", "prefill", "raise_cap", "fallback"]
+Step = Literal["resend", "nudge", "think_less", "draft", "prefill", "resume", "raise_cap", "fallback"]
 Steps = Annotated[tuple[Annotated[Step, BeforeValidator(word)], ...], BeforeValidator(listed)]
 Mode = Literal["recover", "observe", "off"]
 
@@ -49,6 +49,10 @@ class Policy(BaseModel):
     on_exhausted: Annotated[Literal["pass", "error"], BeforeValidator(word)] = Field(
         "pass", description="when recovery fails: pass the empty turn, or fail it with an error"
     )
+
+    def also_silent_after(self, tools: str) -> Policy:
+        """With the tools that a request's `x-unstall-silent-after` header lists."""
+        return self.model_copy(update={"silent_after_tools": (*self.silent_after_tools, *listed(tools))})
 
 
 def matches(name: str, globs: tuple[str, ...]) -> bool:

@@ -42,6 +42,7 @@ class Reading(ABC):
         self.thought = False  # There was a sign of reasoning.
         self.stored: bool | None = None
         self.usage: Json | None = None
+        self.fingerprint: object = None
         self.size = 0  # About how many bytes are kept here.
         self._keeps = False  # More than text is kept of the event that is being read.
         self.text = Text()
@@ -105,6 +106,10 @@ class Reading(ABC):
         made = self.tokens()[1]
         return made >= 256 and (made.bit_count() == 1 or made % 1000 == 0)
 
+    def cut_short(self, cap: int | None) -> bool:
+        """Whether the request's cap ended it, or what looks like the server's own."""
+        return self.spent(cap) or self.has_cap_length()
+
     def cause(self, cap: int | None) -> Cause | None:
         """Why an attempt that ended with nothing visible stalled; None when it shows no sign of a stall."""
         if self.spent(cap):
@@ -115,6 +120,12 @@ class Reading(ABC):
             self.unlisted_tokens(),
         )
         return "stop" if self.thought or self.ending == "missing_call" or any(map(_count, hidden)) else None
+
+    def _note_server_tools(self) -> None:
+        """OpenRouter counts the tools that it ran in the usage. A retry would run them again."""
+        counts = dig(self.usage, "server_tool_use_details")
+        if isinstance(counts, dict) and any(map(_count, counts.values())):
+            self.output = "other_output"
 
     def _think(self, piece: str) -> int:
         self.thought = True

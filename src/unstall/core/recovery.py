@@ -1,9 +1,11 @@
 """From a stall to one reply: the retries, each held until it commits."""
 
-from unstall.core import checks
+from collections.abc import Callable
+
+from unstall.core import checks, scrub, servers
 from unstall.core.ladder import Ladder
 from unstall.core.outcome import Result
-from unstall.core.reading import COMMIT, Cause
+from unstall.core.reading import COMMIT, Cause, Reading
 from unstall.core.splice import EXHAUSTED_ERROR
 from unstall.core.turn import Attempt, Reply
 from unstall.core.usage import shown_usage
@@ -23,7 +25,8 @@ class Recovery:
     def __init__(self, first: Attempt, held: list[bytes], *, teed: bool, stored: bool, padded: bool) -> None:
         self.first, self.turn, self.padded = first, first.turn, padded
         self.streamed = first.reply.streamed
-        self.ladder = Ladder(self.turn.request, self.turn.policy, stored)
+        server = servers.recognised(first.reply.server, first.reading.fingerprint)
+        self.ladder = Ladder(self.turn.request, self.turn.policy, stored, server)
         self.splice = self.turn.api.splice(first.reading, held, teed)
         self.size = first.size + overhead(dumps(self.turn.request.body))  # That much of the request stays parsed.
 
@@ -60,7 +63,7 @@ class Recovery:
 
     def _last_words(self, last: Attempt) -> bytes:
         outcome = self.turn.outcome
-        if self.turn.policy.on_exhausted == "error":
+        if self.turn.policy.on_exhausted == "error" and outcome.result != "left_alone":
             last.error = {"error": EXHAUSTED_ERROR, "unstall": outcome.report()}
             return self.splice.fail(EXHAUSTED_ERROR, outcome.report()) if self.streamed else dumps(last.error)
         if self.streamed:
@@ -75,8 +78,8 @@ class Retry(Attempt):
         super().__init__(recovery.turn, body)
         self._recovery, self._splice = recovery, recovery.splice
         request = self.turn.request
-        self._checked = request.has_tools or request.schema is not None
         self._billed = self._ended = False
+        self._checked = request.has_tools or request.schema is not None or recovery.ladder.step == "prefill"
 
     @property
     def size(self) -> int:
@@ -100,7 +103,8 @@ class Retry(Attempt):
                 if self.reading.trouble:
                     self.over = True
                 elif not self._checked and self.reading.output == "text":
-                    out = self._pass_on()
+                    self._checked = scrub.may_be_thought(self._recovery.first.reading, self.reading)
+                    out = b"" if self._checked else self._pass_on()
                 if self.over:
                     return out
         return out + self._pass_on() if self.committed else out
@@ -175,6 +179,11 @@ class Retry(Attempt):
             return self.fail(reading.trouble or "unreadable")
         if not reading.ending:
             return self.fail("no_finish")
+        reading = self._scrubbed(scrub.after_thought) if scrub.has_stray_thought(str(reading.text)) else reading
+        if recovery.ladder.offered_silence:
+            if scrub.means_silence(reading):
+                return recovery.give_up(self, "left_alone", "meant_silence")
+            reading = self._scrubbed(scrub.without_word)
         if not reading.output:
             recovery.cause = reading.cause(turn.request.cap) or recovery.cause
             if not recovery.ladder.after_stall(recovery.cause, reading, recovery.retries_left):
@@ -183,15 +192,34 @@ class Retry(Attempt):
         drafted = recovery.ladder.step == "draft"
         repeatable = turn.policy.repeatable_tools
         fault = "bad_format" if drafted else checks.fault(turn.request, turn.last_round(), reading, repeatable)
+        if fault is None and (doubt := recovery.ladder.doubt(reading, recovery.retries_left)):
+            recovery.ladder.after_doubt()
+            return recovery.retry(self, doubt)
         if fault is None:
             return self._pass_on(last=True)
         if reading.output == "other_output":  # A hosted tool has run, and must not run again.
             return self.fail(fault)
         if drafted:
-            recovery.ladder.after_draft(reading)
+            recovery.ladder.after_draft(reading, recovery.retries_left)
         else:
             recovery.ladder.after_fault(fault, reading)
         return recovery.retry(self, fault)
+
+    def _scrubbed(self, change: Callable[[str], str]) -> Reading:
+        """Apply `change` to the texts of the reply that is held whole, and read it again if that changed any."""
+        streamed = self.reply.streamed
+        events = (
+            [data for raw in self._held if (data := sse.payload(raw)) is not None]
+            if streamed
+            else [loads(b"".join(self._held))]
+        )
+        if scrub.rewrite(events, change):
+            self._take()
+            self.reading = self.turn.api.reading()
+            for raw in map(sse.encode if streamed else dumps, events):
+                (self.reading.event if streamed else self.reading.body)(raw)
+                self._hold(raw)
+        return self.reading
 
     def _pass_on(self, *, last: bool = False) -> bytes:
         """Splice what is held. The first call commits, unless the splice fails: the client has then seen nothing."""

@@ -6,11 +6,10 @@ from typing import Any, ClassVar
 import msgspec
 
 from unstall.core.reading import Call
-from unstall.wire.json import MALFORMED, Json, dig, loads
+from unstall.wire.json import MALFORMED, Json, loads
 
 # A caller with a cap this small wants to know that the model is there, not what it has to say.
 PROBE_TOKENS = 64
-_QUESTION_CHARS = 2000
 
 
 class _Skipped(msgspec.Struct):
@@ -60,7 +59,7 @@ class Request(ABC):
         self.tool_names: list[str] = []  # Those that the model may call.
         self.forced_tool: str | None = None  # The tool that must be called; empty when any will do.
         self.schema: Json | None = None  # What structured output must follow; None when there is no format.
-        self.question = ""  # The user's message that ends the history, if it is short and only text.
+        self.used_tools: set[str] = set()  # Those that the history has a call to.
         self.after_tool = False  # The history ends in a tool result.
         self.last_round: list[Call] | None = []  # The model's latest calls; None when only the upstream has them.
         # Why an empty reply to this request is no stall.
@@ -74,17 +73,14 @@ class Request(ABC):
     def continued(self, exchanges: list[tuple[str, str]]) -> Json:
         """The request, followed by pairs of what the assistant said and what the user answers."""
 
+    @abstractmethod
+    def thinking(self, exchanges: list[tuple[str, str]], reasoning: str) -> Json:
+        """As `continued`, and then an assistant turn that has only `reasoning` so far."""
+
     def _take_history(self) -> Any:
         """Parsed, it can take eight times the memory of its bytes, so it is not kept while a retry runs."""
         history, self._history = self._history, None
         return loads(self._raw).get(self.HISTORY) if history is None else history
-
-    def _set_question(self, last: Json) -> None:
-        content = last.get("content")
-        texts = [dig(part, "text") for part in content] if isinstance(content, list) else [content]
-        if last.get("role") == "user" and all(isinstance(text, str) for text in texts):
-            question = "\n".join(map(str, texts)).strip()
-            self.question = question if len(question) <= _QUESTION_CHARS else ""
 
     def _set_format(self, kind: Any, schema: Any) -> None:
         if kind == "json_object":

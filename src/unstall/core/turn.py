@@ -27,6 +27,7 @@ class Reply(NamedTuple):
     streamed: bool
     readable: bool = True  # It is JSON or events, and not compressed.
     litellm: bool = False
+    server: str = ""
 
 
 @dataclass

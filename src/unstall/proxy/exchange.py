@@ -99,6 +99,8 @@ class Exchange:
             return await self._relay(url, body)
         outcome.model = (head.model or "")[:_MODEL_CHARS]
         policy = settings.policy(outcome.model)
+        if silent := [value for name, value in self._scope["headers"] if name == b"x-unstall-silent-after"]:
+            policy = policy.also_silent_after(b",".join(silent).decode(errors="replace"))
         mode = outcome.mode = forwarding.lowered(policy.mode, self._given.get(b"x-unstall"))
         if mode == "off":
             self._outcome = None

@@ -128,7 +128,8 @@ def describe(status: int, headers: Headers) -> Reply:
     kind = given.get(b"content-type", b"json").lower()
     streamed = kind.startswith(b"text/event-stream")
     plain = given.get(b"content-encoding", b"identity").lower() == b"identity"
-    return Reply(status, streamed, plain and (streamed or b"json" in kind), b"x-litellm-call-id" in given)
+    server = given.get(b"server", b"").decode("latin-1")
+    return Reply(status, streamed, plain and (streamed or b"json" in kind), b"x-litellm-call-id" in given, server)
 
 
 def turn_head(status: int, headers: Headers, outcome: Outcome, length: int | None) -> tuple[int, Headers]:

@@ -76,7 +76,8 @@ class Metrics:
             self.reasons[result, reason] += 1
         if not (cause := outcome.cause):
             return
-        counts["stalls", cause, result] += 1
+        if result != "left_alone":  # A silence that was meant took retries, but is no stall.
+            counts["stalls", cause, result] += 1
         for number, step in enumerate(outcome.steps, 1):
             won = result == "recovered" and number == len(outcome.steps)
             counts["steps", cause, step, str(won).lower()] += 1

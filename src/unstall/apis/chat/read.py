@@ -50,10 +50,12 @@ class ChatReading(Reading):
         kind = NEUTRAL
         if not self.id:  # Azure's first chunk has an empty one.
             self.id, self.created = data.get("id"), data.get("created")
+            self.fingerprint = data.get("system_fingerprint")
         if data.get("error") or data.get("object") == "error" or ("x_groq" in data and dig(data, "x_groq", "error")):
             self.trouble = "error"
         if usage := data.get("usage"):
             self.usage, kind = dict(usage), HOLD
+            self._note_server_tools()
         for choice in data.get("choices") or ():
             if choice.get("index"):
                 self.trouble = "several_choices"
@@ -93,6 +95,8 @@ class ChatReading(Reading):
         self.thought = True
         if field == "reasoning_details":
             self.details = max(self.details, *((block.get("index") or 0) + 1 for block in value))
+            if any(block.get("type") == "reasoning.server_tool_call" for block in value):  # OpenRouter ran a tool.
+                self.output = "other_output"
         text = value if isinstance(value, str) else _block_text(value)
         if text and field != "reasoning_opaque":
             self._source = self._source or field

@@ -34,7 +34,7 @@ class ChatRequest(Request):
         last = said[-1] if said else {}
         calls = last.get("tool_calls") or ([{"function": last["function_call"]}] if last.get("function_call") else [])
         self.last_round = [call_of(call) for call in calls]
-        self._set_question(messages[-1])
+        self.used_tools = {call_of(call).name for message in said for call in message.get("tool_calls") or ()}
         self.after_tool = messages[-1].get("role") in ("tool", "function")
         # DeepSeek and Moonshot demand the field on every assistant message; Groq and Mistral refuse it.
         self.wants_reasoning_content = any("reasoning_content" in message for message in said)
@@ -54,6 +54,11 @@ class ChatRequest(Request):
         for said, answer in exchanges:
             messages += [self._assistant(said), {"role": "user", "content": answer}]
         return {**self.body, "messages": messages}
+
+    def thinking(self, exchanges: list[tuple[str, str]], reasoning: str) -> Json:
+        body = self.continued(exchanges)
+        body["messages"].append({"role": "assistant", "content": "", "reasoning_content": reasoning})
+        return body
 
     def prefilled(self, exchanges: list[tuple[str, str]], reasoning: str, *, partial: bool) -> Json:
         body = self.continued(exchanges)

@@ -111,6 +111,7 @@ class ResponsesReading(Reading):
     def _terminal(self, response: Json, status: str | None) -> None:
         self.response, self.done, self._keeps = response, True, True
         self.usage = dict(response["usage"]) if response.get("usage") else None
+        self._note_server_tools()
         if self.stored is None:
             self.stored = response.get("store")
         for item, snapshot in self.items.settle(response.get("output") or []):

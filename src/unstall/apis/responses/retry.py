@@ -28,7 +28,7 @@ class ResponsesRequest(Request):
         if choice == "required" or (isinstance(choice, dict) and choice.get("mode") != "auto"):
             self.forced_tool = dig(choice, "name") if dig(choice, "type") in ("function", "custom") else ""
         self._set_format(dig(body, "text", "format", "type"), dig(body, "text", "format", "schema"))
-        self._set_question(items[-1] if items else {})
+        self.used_tools = {call.name for item in items if (call := call_of(item))}
         self.after_tool = bool(items) and _is_result(items[-1])
         self.last_round = _last_round(items)
         self.exemption = _exemption(body, items) or self.exemption
@@ -42,6 +42,11 @@ class ResponsesRequest(Request):
             assistant = {"type": "message", "role": "assistant", "content": [part_of("output_text", said)]}
             history = [*_items(history), assistant, _user(answer)]
         return dict(self.body) if history is None else {**self.body, "input": history}
+
+    def thinking(self, exchanges: list[tuple[str, str]], reasoning: str) -> Json:
+        body = self.continued(exchanges)
+        thought = {"type": "reasoning", "summary": [], "content": [part_of("reasoning_text", reasoning)]}
+        return {**body, "input": [*_items(body.get("input")), thought]}
 
     def instructed(self, lines: list[str]) -> Json:
         """The request with `lines` at the end of its instructions, which no later turn inherits."""

@@ -45,7 +45,7 @@ class ResponsesSplice(Splice):
     def begin(self, winner: Any) -> bytes:
         earlier = [item.whole() for item in self._shown]
         inline = bool(self._first.inline.closer) and any(item.type == "message" for item in self._shown)
-        self._output = Output(earlier, winner.items, nudged=self.nudged, drop_inline=inline)
+        self._output = Output(earlier, winner.items, nudged=self.nudged, drop_inline=inline, echoes=self.echoes)
         return self._emit(self._close_first(earlier, inline))
 
     def event(self, data: Json) -> bytes:

@@ -1,0 +1,69 @@
+"""What an upstream's 400 or 422 on a retry is about. Only one about our own changes is worth asking again."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from unstall.wire.json import Json, dig
+
+Subject = Literal["reasoning_content", "context", "patch", "prefill"]
+
+_FINAL_LABEL = re.compile(
+    r"filter|policy|safety|moderation|guardrail|inspection|invalid_prompt|budget|quota|billing", re.IGNORECASE
+)
+_FINAL_WORDS = (
+    "ContentPolicyViolation",  # LiteLLM
+    "Content Exists Risk",  # DeepSeek
+    "contentFilter",  # Z.ai
+)
+_CONTEXT_FULL = re.compile(
+    r"context.(length|window|size)|too (long|large|many tokens)"
+    r"|input token count|too many input tokens",  # Gemini, Bedrock
+    re.IGNORECASE,
+)
+_UNKNOWN_FIELD = re.compile(
+    r"extra.(inputs|fields|forbidden)|additional.?propert"
+    r"|(unknown|unrecognized|unsupported|unexpected).?(request )?(field|param|argument|key|name|value)",
+    re.IGNORECASE,
+)
+# Moonshot allows another temperature with thinking off.
+_THINKING = re.compile(r"think|reasoning|effort|temperature", re.IGNORECASE)
+# llama.cpp blames its samplers or grammar when it cannot apply a format after a prefill.
+_PREFILL = re.compile(r"prefill|prefix|partial|assistant|(last|final).message|sampler|grammar", re.IGNORECASE)
+
+
+def subjects(reply: Json, patch: Json, model: str) -> set[Subject]:
+    """What the error may be about, for a retry that had `patch`. Empty when it is nothing that we could change."""
+    error = reply["error"] if isinstance(reply.get("error"), dict) else reply
+    if _is_final(error) or any(words in str(reply) for words in _FINAL_WORDS):
+        return set()
+    # Gateways quote the model's name, which can have "thinking" in it.
+    said = re.sub(rf"(?<!\w){re.escape(model)}(?!\w)", "", str(error)) if model else str(error)
+    fields = " ".join(_keys(patch))
+    unknown = _UNKNOWN_FIELD.search(said)
+    found: dict[Subject, object] = {
+        "reasoning_content": "reasoning_content" in said,
+        "context": _CONTEXT_FULL.search(said),
+        "patch": unknown
+        or any(key in said for key in fields.split())
+        or (_THINKING.search(fields) and _THINKING.search(said)),
+        "prefill": unknown or _PREFILL.search(said),
+    }
+    return {subject for subject, named in found.items() if named}
+
+
+def _keys(patch: Json) -> Iterator[str]:
+    """The fields that a patch sets. Every error has a `type` of its own."""
+    for key, value in patch.items():
+        if value is not None and key != "type":
+            yield key
+        if isinstance(value, dict):
+            yield from _keys(value)
+
+
+def _is_final(error: Json) -> bool:
+    """Whether a filter, a policy or a budget refused the retry, so that asking in another way would evade it."""
+    # LiteLLM's own code is the status. It moves the upstream's code, or a guardrail's name.
+    moved = error.get("provider_specific_fields")
+    labels = (error.get("type"), *(dig(each, "code") for each in (error, error.get("innererror"), moved)))
+    return bool(_FINAL_LABEL.search(str(labels)) or dig(moved, "guardrail_name"))
