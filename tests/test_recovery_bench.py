@@ -151,6 +151,14 @@ def test_tasks_are_recovered_behind_a_hidden_cap_and_hidden_reasoning(bench, mod
     assert Counter("what is left" in json.dumps(body) for body in model.retries) == {True: 4, False: 4}
 
 
+def test_the_proxy_can_recognise_the_server_unless_it_is_hidden(bench, model, monkeypatch):
+    monkeypatch.setattr(Handler, "version_string", lambda self: "llama.cpp")
+    for name, role in (("defaults", "assistant"), ("defaults+hidden-server", "user")):
+        model.seen.clear()
+        assert bench("--cases", "step=1", "--strategies", name) == 0
+        assert [body["messages"][-1]["role"] for body in model.retries] == [role]
+
+
 @pytest.mark.skipif(not FORGE_VENV.exists(), reason="run scripts/setup-forge")
 def test_the_peer_gets_every_job_over_chat(bench, model, results):
     assert bench("--strategies", "forge-guardrails") == 0

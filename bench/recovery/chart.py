@@ -23,6 +23,7 @@ _LABELS = {
     DEFAULTS: "unstall defaults",
     "defaults+hidden-cap": "defaults, hidden server cap",
     "defaults+hidden-reasoning": "defaults, no reasoning to carry",
+    "defaults+hidden-server": "defaults, unknown server",
     NOT_STALLED: "the model, not stalled",
 } | {name: f"preset: {name}" for name in PRESETS}
 _WIDTH, _TOP, _ROW, _BAR = 900, 98, 34, 22

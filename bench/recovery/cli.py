@@ -20,7 +20,7 @@ from bench.recovery.report import report
 from bench.recovery.results import Parameters, Results
 from bench.recovery.runner import Runner
 from bench.recovery.scores import score
-from bench.recovery.strategies import FORGE, NOT_STALLED, ROOT, STANDARD, STEPS, Strategy, parse_strategy
+from bench.recovery.strategies import CONDITIONS, FORGE, NOT_STALLED, ROOT, STANDARD, STEPS, Strategy, parse_strategy
 from bench.recovery.upstream import Upstream
 
 
@@ -147,7 +147,7 @@ def _parser() -> argparse.ArgumentParser:
         default=STANDARD,
         metavar="NAME",
         help=f"({' '.join(STANDARD)}); also {FORGE}, a single step ({', '.join(STEPS)}) or a .toml file of settings. "
-        "+hidden-cap or +hidden-reasoning may follow, and then @LABEL, to keep two versions' trials apart",
+        f"+{' or +'.join(CONDITIONS)} may follow, and then @LABEL, to keep two versions' trials apart",
     )
     add("--source", type=Path, default=ROOT, metavar="DIR", help="the checkout whose unstall is run (this one)")
     add("--fallback-model", metavar="MODEL", help="for the fallback step")

@@ -82,7 +82,7 @@ class Shim:
             return web.json_response({"error": {"message": str(error)}}, status=502)
         replay.failure = earlier
         replay.retries[name] = generation
-        if generation.status == 200 and (strategy.hidden_cap or strategy.hidden_reasoning):
+        if generation.status == 200 and (strategy.hidden_cap or strategy.hidden_reasoning or strategy.hidden_server):
             return _rendered(replay, generation.reply(), generation, streamed)
         return _response(generation.body, generation.headers, generation.status)
 
@@ -94,8 +94,9 @@ def _rendered(replay: Replay, reply: Reply, like: Generation, streamed: bool) ->
         reply = reply.with_clean_stop()
     if not streamed:
         return web.json_response(APIS[replay.api].whole(reply))
-    events = APIS[replay.api].stream(reply, payloads(like.body) if like.api == replay.api else [])
-    return _response(events, like.headers | {"content-type": "text/event-stream"})
+    recognisable = like.api == replay.api and not replay.strategy.hidden_server
+    headers, events = (like.headers, payloads(like.body)) if recognisable else ({}, [])
+    return _response(APIS[replay.api].stream(reply, events), headers | {"content-type": "text/event-stream"})
 
 
 def _response(body: str, headers: dict[str, str], status: int = 200) -> web.Response:

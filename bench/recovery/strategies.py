@@ -15,6 +15,7 @@ PRESETS = ("one-shot", "length-nudge", "carry")
 NOT_STALLED, DEFAULTS, FORGE = "not-stalled", "defaults", "forge-guardrails"
 STANDARD = (NOT_STALLED, DEFAULTS, *PRESETS)
 STEPS = get_args(Step)
+CONDITIONS = ("hidden-cap", "hidden-reasoning", "hidden-server")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Strategy:
     """unstall's; None for the peer."""
     hidden_cap: bool = False
     hidden_reasoning: bool = False
+    hidden_server: bool = False
     only_api: str | None = None
 
     def toml(self) -> str:
@@ -33,12 +35,12 @@ class Strategy:
 def parse_strategy(name: str, fallback_model: str | None = None) -> Strategy:
     """From `BASE[+CONDITION...][@LABEL]`. A label keeps the trials of two versions of the code apart."""
     base, *conditions = (name if name.endswith(".toml") else name.rsplit("@", 1)[0]).split("+")
-    if unknown := set(conditions) - {"hidden-cap", "hidden-reasoning"}:
-        raise BenchError(f"unknown condition +{min(unknown)}; there are +hidden-cap and +hidden-reasoning")
-    hidden = "hidden-cap" in conditions, "hidden-reasoning" in conditions
+    if unknown := set(conditions) - set(CONDITIONS):
+        raise BenchError(f"unknown condition +{min(unknown)}; there are +{', +'.join(CONDITIONS)}")
+    cap, reasoning, server = (condition in conditions for condition in CONDITIONS)
     if base == FORGE:
-        return Strategy(name, None, *hidden, only_api="chat")  # It does not guard Responses.
-    return Strategy(name, _settings(base, fallback_model), *hidden)
+        return Strategy(name, None, cap, reasoning, server, only_api="chat")  # It does not guard Responses.
+    return Strategy(name, _settings(base, fallback_model), cap, reasoning, server)
 
 
 def _settings(base: str, fallback_model: str | None) -> Json:
