@@ -191,14 +191,15 @@ async def test_a_connection_with_surplus_bytes_is_not_used_again(no_probation, p
     assert first.text == "{}" or (when, surplus, first.status_code) == ("with the head", b"?", 502)
 
 
-@pytest.mark.parametrize("path", [CHAT.path, "/v1/audio/speech"])
+@pytest.mark.parametrize(("path", "events"), [(CHAT.path, 0), (CHAT.path, 1), ("/v1/audio/speech", 2000)])
 @pytest.mark.parametrize("bad", [b"zz\r\n", b"-1\r\n", b"f" * 20 + b"\r\n", b"1\r\nlong\r\n", b"0\r\nno trailer\r\n"])
-async def test_broken_chunking_breaks_the_reply_at_once(pair, path, bad):
+async def test_broken_chunking_breaks_the_reply_at_once(pair, path, events, bad):
     upstream, proxy = pair
     head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
-    upstream.script(raw(head + in_chunks(thought := event(chunk(reasoning_content="Hm."))), 0.05, bad))
+    thoughts = [event(chunk(reasoning_content="Hm."))] * events
+    upstream.script(raw(head + in_chunks(*thoughts), 0.05, bad))
     seen, whole = await received(proxy, "POST", path, json=CHAT.request())
-    assert (seen.startswith(thought), whole) == (True, False)
+    assert (seen.startswith(b"".join(thoughts[:1])), whole) == (True, False)
 
 
 @pytest.mark.parametrize("pause", [0, 0.02])
