@@ -12,7 +12,7 @@ WORK = " ".join(f"Step {n} gives {n * n}." for n in range(400))
 def carried(*thoughts, limit=32_000):
     carry = Carry(limit)
     for thought in thoughts:
-        carry.add(thought)
+        carry = carry.adding(thought)
     return carry.text
 
 

@@ -8,6 +8,7 @@ import tracemalloc
 
 import httpx
 import pytest
+from unstall.proxy.failure import Failure
 
 from tests.harness.proxy import until
 from tests.harness.upstream import CUT, refusal
@@ -16,7 +17,6 @@ from tests.stress import MB, faults
 from unstall.core.carry import Carry
 from unstall.core.watch import FirstAttempt
 from unstall.proxy.downstream import Downstream
-from unstall.proxy.failure import Failure
 from unstall.proxy.response import Response
 from unstall.wire.compression import decompress, measure, zstd
 from unstall.wire.json import MAX_VALUES
@@ -37,13 +37,13 @@ async def test_mixed_and_faulty_turns_end_as_promised_and_leave_nothing_behind()
 
 
 def change_a_byte(patch):
-    feed = FirstAttempt.feed
-    patch(FirstAttempt, "feed", lambda self, chunk: feed(self, chunk).replace(b"idea1", b"idea2"))
+    watch = FirstAttempt.watch
+    patch(FirstAttempt, "watch", lambda self, piece: watch(self, piece).replace(b"idea1", b"idea2"))
 
 
 def share_reasoning(patch):
-    shared = Carry(1000)
-    patch("unstall.core.ladder.Carry", lambda limit: shared)
+    thoughts = []
+    patch(Carry, "adding", lambda self, thought, **_: thoughts.append(thought) or Carry(1000, tuple(thoughts)))
 
 
 def hide_a_break(patch):

@@ -85,7 +85,7 @@ FLOODS = {
 @pytest.mark.parametrize("flood", FLOODS)
 def test_what_a_reading_keeps_besides_text_is_counted(flood):
     wire, make = FLOODS[flood]
-    reading, raws = watched_api("POST", wire.path).reading(), [event(make(n)) for n in range(500)]
+    reading, raws = watched_api("POST", wire.path).reader(), [event(make(n)) for n in range(500)]
     tracemalloc.start()
     try:
         for raw in raws:
@@ -96,7 +96,7 @@ def test_what_a_reading_keeps_besides_text_is_counted(flood):
 
 
 def test_chunks_after_a_retrys_finish_count_as_held():
-    retry = CHAT.reply(text="42")
+    retry = CHAT.reply("So.", "42")
     retry.pieces[-1:] = [event(chunk() | {"x": BULK})] * 500
     run = dry_run(CHAT, CHAT.reply("Hm."), retry, policy={"max_held_bytes": 500_000})
     assert (run.outcome.reason, run.got.whole) == ("holding_limit", False)

@@ -5,7 +5,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.harness.proxy import until
 from tests.harness.upstream import HANG, Reply, refusal
 from tests.harness.wires import CHAT, CHAT_JSON
-from unstall.core.outcome import Outcome
+from unstall.core.outcome import Bill, Outcome
 from unstall.telemetry.metrics import MAX_MODELS, Metrics
 
 
@@ -122,7 +122,9 @@ async def test_held_bytes_rise_with_a_turn_and_fall_after_it(serve, upstream):
 def test_recovery_times_fill_cumulative_buckets():
     times = [("recovered", 1), ("recovered", 1.5), ("recovered", 400), ("exhausted", 2)]
     series = recorded(
-        Outcome("chat", "m", status=200, result=result, cause="cap", steps=["nudge"], recovery_seconds=seconds)
+        Outcome(
+            "chat", "m", status=200, result=result, cause="cap", bills=(Bill(), Bill("nudge")), recovery_seconds=seconds
+        )
         for result, seconds in times
     )
     buckets = [

@@ -34,7 +34,7 @@ async def test_a_slow_recovery_is_given_up_in_time_unless_keep_alives_hold_the_c
 
 @pytest.mark.parametrize("stated", [None, "600", "NOT_GIVEN", "nan", "0", "-1"])
 async def test_no_client_is_taken_to_wait_longer_than_nodes_fetch(upstream, proxy, monkeypatch, stated):
-    monkeypatch.setattr("unstall.proxy.forwarding._USUAL_PATIENCE", 0.5)
+    monkeypatch.setattr("unstall.core.client._USUAL_PATIENCE", 0.5)
     upstream.script(CHAT_JSON.reply("Hm."), SILENT)
     response = await proxy.ask(CHAT_JSON, headers={"x-stainless-timeout": stated} if stated else {}, timeout=10)
     assert (CHAT_JSON.read(response).unstall["reason"], len(upstream.requests)) == ("recovery_timeout", 2)

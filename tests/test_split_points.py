@@ -1,22 +1,18 @@
 """However the upstream's bytes are split, the verdict is the same, and a healthy turn's bytes arrive identical."""
 
 import itertools
-import json
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tests.harness.transcript import END, Transcript
 from tests.harness.upstream import SSE
 from tests.harness.wires import CHAT, WIRES
 from tests.test_stalls import CHAT_STALLS, NO_STALLS
-from unstall.core.api import APIS
-from unstall.core.outcome import Outcome
-from unstall.core.policy import Policy
-from unstall.core.request import Head
+from unstall.core.commands import Relay
+from unstall.core.headers import ReplyHead
 from unstall.core.think import InlineThought
-from unstall.core.turn import Reply, Turn
-from unstall.core.watch import FirstAttempt
 
 REPLIES = [
     *((CHAT, reply, True) for reply, _, _ in CHAT_STALLS.values() if len(reply.body) < 10_000),
@@ -36,17 +32,11 @@ def pieces(whole, points):
 
 def watch(wire, chunks, streamed, stream_mode):
     """What the client gets, the verdict, and the retry's body."""
-    api = next(api for api in APIS if api.name == wire.api)
-    outcome = Outcome(api.name, mode="recover")
-    attempt = FirstAttempt(
-        Turn(api, json.dumps(wire.request()).encode(), Head(), Policy(stream_mode=stream_mode), outcome)
-    )
-    attempt.open(Reply(200, streamed))
-    out = b"".join(chunk if attempt.committed else attempt.feed(chunk) for chunk in chunks)
-    if not attempt.committed:
-        attempt.finish_reading()
-        out += attempt.close()
-    return out, (outcome.result, outcome.reason, outcome.cause), attempt.next and attempt.next.body
+    turn, events = Transcript(wire, stream_mode=stream_mode), iter(chunks)
+    turn.send(ReplyHead(200, [(b"content-type", SSE.encode())] * streamed))
+    if not any(Relay() in turn.send(chunk) for chunk in events):
+        turn.send(END)
+    return turn.written + b"".join(events), (*turn.verdict, turn.turn.outcome().cause), turn.asked
 
 
 @pytest.mark.parametrize(("wire", "reply", "stalls"), REPLIES, ids=range(len(REPLIES)))

@@ -6,7 +6,7 @@ import pytest
 from tests.harness.browser import chromium, new_tab
 from tests.harness.upstream import Reply, refusal
 from tests.harness.wires import CHAT, CHAT_JSON, RESPONSES
-from unstall.core.outcome import Outcome
+from unstall.core.outcome import Bill, Outcome
 from unstall.telemetry.metrics import MAX_MODELS, Metrics
 from unstall.telemetry.status import page
 from unstall.telemetry.status.history import LATEST_STALLS, MINUTES, History
@@ -219,7 +219,7 @@ def test_memory_and_the_page_stop_growing():
     def a_day():
         for _ in range(MINUTES):
             past.now += 60
-            past.add("recovered", steps=["nudge"])
+            past.add("recovered", bills=(Bill(), Bill("nudge")))
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

@@ -8,9 +8,10 @@ import pytest
 from tests.clients.clients import CLIENTS, Codex, OpenaiNode, OpenaiPython, Shown, VercelAi
 from tests.clients.model import Model, Move
 from tests.harness.wires import NUDGES
+from unstall.apis.chat.splice import ChatSplice
+from unstall.apis.responses.splice import ResponsesSplice
 from unstall.core import nudge
-from unstall.core.recovery import Retry
-from unstall.core.splice import EXHAUSTED_ERROR
+from unstall.core.turn import EXHAUSTED
 
 PATHS = ("direct", "stacked", "litellm", "litellm_bridge")
 OUR_WORDS = (*NUDGES, nudge.PLACEHOLDER, *nudge.CORRECTIONS.values())
@@ -127,7 +128,7 @@ async def test_the_error_for_an_exhausted_recovery_is_shown_and_not_retried(scri
 
     (shown,) = await (await connect(on_exhausted="error")).converse("What is 6 x 7?")
 
-    assert EXHAUSTED_ERROR["message"] in shown.error
+    assert EXHAUSTED in shown.error
     assert len(model.asked) == 3
 
 
@@ -135,15 +136,19 @@ async def test_the_error_for_an_exhausted_recovery_is_shown_and_not_retried(scri
 async def test_keep_alives_during_a_slow_retry_do_no_harm(kind, form, script, connect, monkeypatch):
     # Codex has a timer that only keep-alives hold off, and its retry outlasts that timer.
     monkeypatch.setattr(Codex, "idle_ms", 6000)
-    wanted, sent, enough, keep_alive = 80 if kind is Codex else 3, [], asyncio.Event(), Retry.keep_alive
+    wanted, sent, enough = 80 if kind is Codex else 3, [], asyncio.Event()
 
-    def counted(retry):
-        sent.append(keep_alive(retry))
-        if sum(map(bool, sent)) >= wanted:
-            enough.set()
-        return sent[-1]
+    def counted(keep_alive):
+        def count(splice):
+            sent.append(keep_alive(splice))
+            if sum(map(bool, sent)) >= wanted:
+                enough.set()
+            return sent[-1]
 
-    monkeypatch.setattr(Retry, "keep_alive", counted)
+        return count
+
+    for splice in (ChatSplice, ResponsesSplice):
+        monkeypatch.setattr(splice, "keep_alive", counted(splice.keep_alive))
     model = script(Move(cut=True), *[Move("A draft.")] * form.structured, answer(form, "It is 42.", before=[enough]))
 
     assert await (await connect(keep_alive=0.1)).converse("What is 6 x 7?") == [Shown("It is 42.")]

@@ -7,13 +7,13 @@ import re
 from tests.harness.wires import NUDGES
 from tests.stress.cases import Case, Choices
 from tests.stress.dry import DryRun
-from unstall.core.api import APIS
+from unstall.apis import APIS
 from unstall.core.carry import Carry
-from unstall.core.recovery import MAX_STEP_DOWNS
-from unstall.core.splice import EXHAUSTED_ERROR
+from unstall.core.ladder import MAX_STEP_DOWNS
 from unstall.core.think import InlineThought
+from unstall.core.turn import EXHAUSTED
 from unstall.wire import sse
-from unstall.wire.json import MALFORMED, dig, loads
+from unstall.wire.json import UNREADABLE, dig, loads
 
 TOKENS = (
     *("\n", "\r", "\r\n", "\n\n", " ", "data:", "data: ", ":", "[DONE]", "{}", "x", "\u2028", "\ufeff"),
@@ -47,15 +47,15 @@ def carry(data):
     choices = Choices(data)
     kept = Carry(limit := choices.pick((1, 40, 32_000)))
     for text in data[3:].decode(errors="replace").split("\0"):
-        kept.add(text * choices.pick((1, 50)), halve=choices.one_in(2))
+        kept = kept.adding(text * choices.pick((1, 50)), halve=choices.one_in(2))
     assert len(kept.text) <= limit and not re.search("</?think>", kept.text)
 
 
 def readers(data):
     """Any bytes can be read, as a body or as events."""
     for api in APIS:
-        api.reading().body(data)
-        reading = api.reading()
+        api.reader().body(data)
+        reading = api.reader()
         for line in data.splitlines():
             reading.event(b"data: %b\n\n" % line)
 
@@ -76,7 +76,7 @@ def turn(data):
         assert sent[0] == case.body and run.outcome.result
         assert run.got.headers.get(b"content-length", b"%d" % len(run.got.content)) == b"%d" % len(run.got.content)
         script = script[run.outcome.repaired :]
-        (_retried if run.outcome.retried else _untouched)(case, script, run.got, run.outcome)
+        (_retried if run.outcome.recovery_seconds is not None else _untouched)(case, script, run.got, run.outcome)
     return run.outcome.result
 
 
@@ -102,7 +102,7 @@ def _retried(case, script, got, outcome):
     if outcome.result == "recovered":
         assert any(map(_ends, parts)) or not case.wire.streamed
     elif "on_exhausted" in case.policy:
-        assert EXHAUSTED_ERROR["message"].encode() in got.content or outcome.reason == "error"
+        assert EXHAUSTED.encode() in got.content or outcome.reason == "error"
     elif outcome.reason != "error":
         assert _essence(parts) == _essence(_parts(case, first.reply.body)), "not attempt 1's own ending"
     if not case.damaged:
@@ -120,7 +120,7 @@ def _parts(case, body):
     for raw in sse.Splitter().feed(bytes(body) + b"\n\n") if case.wire.streamed else [bytes(body)]:
         try:
             parts.append(dict((sse.payload(raw) if case.wire.streamed else loads(raw)) or {}))
-        except MALFORMED:
+        except (*UNREADABLE, TypeError, ValueError):
             continue
     return [part for part in parts if part]
 

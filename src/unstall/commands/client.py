@@ -9,8 +9,10 @@ from typing import NamedTuple
 import httpx
 
 from unstall.wire import sse
-from unstall.wire.json import MALFORMED, Json, dig, loads
+from unstall.wire.json import Json, dig, loads
 
+# What reading a reply of an unexpected shape raises. The commands report that as the upstream's fault.
+ODD_REPLY = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
 _INLINE_THOUGHT = re.compile(r"\s*(?:<(think|thinking|thought)>(.*?)(?:</\1>|\Z))?", re.DOTALL)
 
 
@@ -43,7 +45,7 @@ class Api(NamedTuple):
 
     def reply(self, response: httpx.Response) -> Reply:
         reply = Reply(response)
-        with contextlib.suppress(*MALFORMED):  # What cannot be read leaves the reply without a finish.
+        with contextlib.suppress(*ODD_REPLY):  # What cannot be read leaves the reply without a finish.
             streamed = response.headers.get("content-type", "").lower().startswith("text/event-stream")
             raw = sse.Splitter().feed(response.content + b"\n\n")
             for event in filter(None, map(sse.payload, raw) if streamed else [loads(response.content)]):

@@ -1,1 +1,1 @@
-"""Everything that decides, and nothing that does I/O: bytes in, bytes and verdicts out."""
+"""Everything that decides. It knows no API and does no I/O. Start reading at `turn`."""

@@ -1,6 +1,7 @@
 """The reasoning that goes back to the model: defused, without repetition, and within a limit."""
 
 import re
+from dataclasses import dataclass
 from functools import cached_property
 
 # Text that a chat template or a tokenizer would take for structure.
@@ -19,37 +20,35 @@ _LONGEST_PERIOD = 4000
 _PROBE = 32
 
 
+@dataclass(frozen=True)
 class Carry:
     """Reasoning, accumulated over the attempts of a turn."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._thoughts: list[str] = []
+    limit: int
+    thoughts: tuple[str, ...] = ()
 
-    def add(self, reasoning: str, *, halve: bool = False, always: bool = False) -> None:
+    def adding(self, reasoning: str, *, halve: bool = False, always: bool = False) -> Carry:
         """`always` keeps what would be taken for junk or a repeat: a draft can be just `77`, or `no`."""
-        if not self._limit:
-            return
-        vars(self).pop("text", None)
         # Trimmed loosely first, so that the work on endless reasoning is bounded.
-        text = _without_loops(defused(trimmed(reasoning, 4 * self._limit))).strip()
+        text = _without_loops(defused(trimmed(reasoning, 4 * self.limit))).strip()
         if halve:
             text = text[(len(text) + 1) // 2 :]
-        junk = len(set(text)) < 2 or not any(map(str.isalnum, text))
         if always and text:
-            self._thoughts.append(text)
-        elif not junk and not any(text in earlier for earlier in self._thoughts):
-            self._thoughts = [earlier for earlier in self._thoughts if earlier not in text] + [text]
+            return Carry(self.limit, (*self.thoughts, text))
+        junk = len(set(text)) < 2 or not any(map(str.isalnum, text))
+        if junk or any(text in earlier for earlier in self.thoughts):
+            return self
+        return Carry(self.limit, (*(earlier for earlier in self.thoughts if earlier not in text), text))
 
     @cached_property
     def text(self) -> str:
         seen: set[str] = set()
         paragraphs = []
-        for paragraph in "\n\n".join(self._thoughts).split("\n\n"):
+        for paragraph in "\n\n".join(self.thoughts).split("\n\n"):
             if len(paragraph) < 80 or paragraph not in seen:
                 paragraphs.append(paragraph)
                 seen.add(paragraph)
-        return trimmed("\n\n".join(paragraphs), self._limit)
+        return trimmed("\n\n".join(paragraphs), self.limit)
 
 
 def defused(text: str) -> str:

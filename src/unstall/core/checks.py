@@ -3,10 +3,11 @@
 import re
 from typing import Any
 
+from unstall.core import schema
 from unstall.core.policy import matches
-from unstall.core.reading import Call, Reading
+from unstall.core.reader import Call, Reader
 from unstall.core.request import Request
-from unstall.wire.json import MALFORMED, Json, dig, dumps, loads
+from unstall.wire.json import UNREADABLE, dig, dumps, loads
 
 # The ways in which models write a call as text. Each captures the tool's name.
 _WRITTEN_CALLS = tuple(
@@ -22,12 +23,11 @@ _WRITTEN_CALLS = tuple(
         r"^[ \t\[]{0,9}NAME\(\s{0,40}(?:\w{1,64}\s?=[^=]|{).{0,4000}\)\]?\s{0,9}\Z",
     )
 )
-_JSON_TYPES: dict[str, type] = {"object": dict, "array": list, "string": str, "boolean": bool}
 _UNPARSED = object()
 _STDIN = "write_stdin"  # Codex polls a process by writing nothing to it.
 
 
-def fault(request: Request, last_round: list[Call] | None, retry: Reading, repeatable: tuple[str, ...]) -> str | None:
+def fault(request: Request, last_round: list[Call] | None, retry: Reader, repeatable: tuple[str, ...]) -> str | None:
     """The check that an ended retry with output fails, as a key of `nudge.CORRECTIONS`."""
     calls, text = retry.calls(), str(retry.text)
     called = {call.name for call in calls}
@@ -44,7 +44,7 @@ def fault(request: Request, last_round: list[Call] | None, retry: Reading, repea
         if any((call.name, _arguments(call)) in ran for call in risky):
             return "repeated_call"
     if request.schema is not None and text and not calls:
-        if not _fits(_parsed(text), request.schema):
+        if (value := _parsed(text)) is _UNPARSED or not schema.may_fit(value, request.schema):
             return "bad_format"
     elif written := [call for call in _written_calls(text, request.tool_names) if call.name not in called]:
         return "repeat_as_text" if any(_may_have_run(c, last_round, repeatable) for c in written) else "call_as_text"
@@ -53,6 +53,12 @@ def fault(request: Request, last_round: list[Call] | None, retry: Reading, repea
     if request.forced_tool == "" and not calls and retry.output != "other_output":
         return "missing_call"
     return None
+
+
+def is_whole_answer(request: Request, draft: Reader) -> bool:
+    """Whether a draft, which no upstream has held to the format, can stand as the reply."""
+    value = _parsed(str(draft.text))
+    return value is not _UNPARSED and not draft.calls() and schema.surely_fits(value, request.schema)
 
 
 def side_effects(calls: list[Call], repeatable: tuple[str, ...]) -> list[Call]:
@@ -116,12 +122,5 @@ def _arguments(call: Call) -> Any:
 def _parsed(text: str) -> Any:
     try:
         return loads(text)
-    except MALFORMED:
+    except UNREADABLE:
         return _UNPARSED
-
-
-def _fits(value: Any, schema: Json) -> bool:
-    """Only the top level: an upstream that enforces schemas needs no check, and one that does not fails here first."""
-    if value is _UNPARSED or not isinstance(value, _JSON_TYPES.get(str(schema.get("type")), object)):
-        return False
-    return not isinstance(value, dict) or all(key in value for key in schema.get("required") or ())

@@ -1,9 +1,11 @@
 """The one record of a turn. The log line, the metrics, our headers and the `unstall` object are all made from it."""
 
-from dataclasses import dataclass, field
 from typing import Literal
 
-from unstall.core.reading import Cause, Reading
+from msgspec import Struct
+
+from unstall.core.policy import Step
+from unstall.core.reader import Cause, Reader
 from unstall.wire.json import Json, dig
 
 Result = Literal[
@@ -18,76 +20,73 @@ Result = Literal[
 ]
 
 
-@dataclass(slots=True)
-class Outcome:
+class Bill(Struct, frozen=True):
+    """What an attempt of a stalled turn cost, or several together."""
+
+    step: Step | None = None  # None for attempt 1.
+    input: int = 0
+    output: int = 0
+    cost: float = 0
+    unmetered: int = 0  # Attempts that reported no usage, such as a retry that was dropped early.
+
+    @classmethod
+    def of(cls, step: Step | None, reader: Reader) -> Bill:
+        taken, made = reader.tokens()
+        cost = dig(reader.usage, "cost")
+        made += reader.unlisted_tokens()
+        return cls(step, taken, made, cost if isinstance(cost, float) else 0, int(reader.usage is None))
+
+
+class Outcome(Struct, frozen=True):
     api: str
     model: str = ""
     mode: str = ""
     streamed: bool = False
     status: int = 0  # Attempt 1's, or 0 when there is none.
-    result: Result | None = None
+    result: Result = "cancelled"
     reason: str | None = None
     cause: Cause | None = None  # Attempt 1's, when it stalled.
-    steps: list[str] = field(default_factory=list)  # One for each retry that the upstream took.
+    bills: tuple[Bill, ...] = ()  # One for each attempt, but only if the turn stalled: a commit ends our reading.
     step_downs: int = 0
     repaired: bool = False
-    # Tokens are counted only in turns that stalled: after a commit we no longer read.
-    billed_input: int = 0
-    billed_output: int = 0
-    billed_cost: float = 0
-    extra_input: int = 0  # The retries' share of the billed tokens.
-    extra_output: int = 0
-    metered: int = 0  # Attempts whose usage the upstream reported.
-    metered_retries: int = 0
     seconds: float = 0.0
     recovery_seconds: float | None = None  # From the stall until a retry committed or recovery ended.
 
     @property
+    def billed(self) -> Bill:
+        return _total(self.bills)
+
+    @property
+    def extra(self) -> Bill:
+        """The retries' share."""
+        return _total(self.bills[1:])
+
+    @property
+    def steps(self) -> list[Step]:
+        return [bill.step for bill in self.bills if bill.step]
+
+    @property
     def attempts(self) -> int:
-        return 1 + len(self.steps)
-
-    @property
-    def unmetered(self) -> int:
-        """Attempts of a stalled turn with no usage: also a retry that was dropped before it could report any."""
-        return self.attempts - self.metered if self.cause else 0
-
-    @property
-    def unmetered_retries(self) -> int:
-        return len(self.steps) - self.metered_retries
-
-    @property
-    def retried(self) -> bool:
-        return self.result in ("recovered", "exhausted", "failed") or self.reason == "meant_silence"
-
-    def settle(self, result: Result, reason: str | None = None) -> None:
-        self.result, self.reason = result, reason
-
-    def bill(self, reading: Reading) -> None:
-        """Count the latest attempt."""
-        taken, made = reading.tokens()
-        made += reading.unlisted_tokens()
-        if isinstance(cost := dig(reading.usage, "cost"), float):
-            self.billed_cost += cost
-        self.metered += reading.usage is not None
-        self.billed_input += taken
-        self.billed_output += made
-        if self.steps:
-            self.metered_retries += reading.usage is not None
-            self.extra_input += taken
-            self.extra_output += made
+        return len(self.bills) or 1
 
     def report(self) -> Json:
         """The `unstall` object."""
-        billed = {
-            "input_tokens": self.billed_input,
-            "output_tokens": self.billed_output,
-            "total_tokens": self.billed_input + self.billed_output,
-        }
+        billed = self.billed
+        usage = {"input_tokens": billed.input, "output_tokens": billed.output}
         report = {
             "outcome": self.result,
             "cause": self.cause,
             "steps": self.steps,
             "attempts": self.attempts,
-            "billed_usage": billed if self.metered else None,
+            "billed_usage": {**usage, "total_tokens": sum(usage.values())}
+            if billed.unmetered < self.attempts
+            else None,
         }
-        return report | {key: value for key in ("reason", "unmetered") if (value := getattr(self, key))}
+        optional = {"reason": self.reason, "unmetered": billed.unmetered}
+        return report | {key: value for key, value in optional.items() if value}
+
+
+def _total(bills: tuple[Bill, ...]) -> Bill:
+    return Bill(
+        None, *(sum(getattr(bill, part) for bill in bills) for part in ("input", "output", "cost", "unmetered"))
+    )

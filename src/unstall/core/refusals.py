@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from unstall.wire.json import Json, dig
+from unstall.wire.json import UNREADABLE, Json, dig, loads
 
 Subject = Literal["reasoning_content", "context", "patch", "prefill"]
 
@@ -32,9 +32,13 @@ _THINKING = re.compile(r"think|reasoning|effort|temperature", re.IGNORECASE)
 _PREFILL = re.compile(r"prefill|prefix|partial|assistant|(last|final).message|sampler|grammar", re.IGNORECASE)
 
 
-def subjects(reply: Json, patch: Json, model: str) -> set[Subject]:
+def subjects(body: bytes, patch: Json, model: str) -> set[Subject]:
     """What the error may be about, for a retry that had `patch`. Empty when it is nothing that we could change."""
-    error = reply["error"] if isinstance(reply.get("error"), dict) else reply
+    try:
+        reply = loads(body)
+    except UNREADABLE:
+        reply = body.decode(errors="replace")
+    error = reply["error"] if isinstance(dig(reply, "error"), dict) else reply
     if _is_final(error) or any(words in str(reply) for words in _FINAL_WORDS):
         return set()
     # Gateways quote the model's name, which can have "thinking" in it.
@@ -61,9 +65,9 @@ def _keys(patch: Json) -> Iterator[str]:
             yield from _keys(value)
 
 
-def _is_final(error: Json) -> bool:
+def _is_final(error: object) -> bool:
     """Whether a filter, a policy or a budget refused the retry, so that asking in another way would evade it."""
     # LiteLLM's own code is the status. It moves the upstream's code, or a guardrail's name.
-    moved = error.get("provider_specific_fields")
-    labels = (error.get("type"), *(dig(each, "code") for each in (error, error.get("innererror"), moved)))
+    moved = dig(error, "provider_specific_fields")
+    labels = (dig(error, "type"), *(dig(each, "code") for each in (error, dig(error, "innererror"), moved)))
     return bool(_FINAL_LABEL.search(str(labels)) or dig(moved, "guardrail_name"))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from unstall.core.nudge import SILENCE
-from unstall.core.reading import Reading
+from unstall.core.reader import Reader
 from unstall.wire.json import Json
 
 # In backticks or quotes, or after an opening tag, the answer is speaking of the tag.
@@ -20,7 +20,7 @@ def has_stray_thought(text: str) -> bool:
     return closer is not None and not _OPENER.search(text, 0, closer.start())
 
 
-def may_be_thought(first: Reading, retry: Reading) -> bool:
+def may_be_thought(first: Reader, retry: Reader) -> bool:
     """Whether the text that a retry has begun could still end in a closing tag, so that it cannot be streamed."""
     return retry.text.lstrip().startswith(b"<") or (bool(first.reasoning()) and not retry.thought)
 
@@ -30,7 +30,7 @@ def after_thought(text: str) -> str:
     return answer.lstrip() if thoughts else text
 
 
-def means_silence(retry: Reading) -> bool:
+def means_silence(retry: Reader) -> bool:
     """Whether a retry answers with the word, however it is dressed. Beside a real call, the word is only noise."""
     if calls := retry.calls():
         return any(_WORD.search(call.arguments) for call in calls)

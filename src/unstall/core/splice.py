@@ -3,18 +3,21 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from unstall.wire.json import Json, error
+from unstall.core.attempt import Attempt
+from unstall.core.outcome import Outcome
+from unstall.core.reader import Reader
+from unstall.core.usage import shown_usage
+from unstall.wire import sse
+from unstall.wire.json import Json, dumps, loads
 
-# No word here may suggest a time-out, an overload or a 5xx: pi and opencode would retry.
-EXHAUSTED_ERROR = error(
-    "The model thought but gave no answer, and unstall could not get one by asking again.", "stall_not_recovered"
-)
+_EVENTS_AT_ONCE = 500  # Splicing more in one go would hold up the other turns.
 
 
-class Splice(ABC):
+class Splice[R: Reader](ABC):
     """Continues from what the client has seen of attempt 1, with a retry or with attempt 1's own ending."""
 
-    def __init__(self, held: list[bytes], teed: bool) -> None:
+    def __init__(self, first: R, held: list[bytes], teed: bool) -> None:
+        self.first = first
         self.held = held  # Attempt 1's events that the client has not seen; its body when it is not streamed.
         self.teed = teed
         self.nudged = False  # The winner was nudged, so what it signed is bound to words that the client never had.
@@ -24,8 +27,8 @@ class Splice(ABC):
     def keep_alive(self) -> bytes: ...
 
     @abstractmethod
-    def begin(self, winner: Any) -> bytes:
-        """A retry has committed, with the reading `winner`: finish what attempt 1 left open."""
+    def open(self, winner: R) -> bytes:
+        """A retry has committed: finish what attempt 1 left open."""
 
     @abstractmethod
     def event(self, data: Json) -> bytes:
@@ -44,13 +47,30 @@ class Splice(ABC):
         """Attempt 1's own ending."""
 
     @abstractmethod
-    def fail(self, problem: Json, report: Json) -> bytes:
+    def fail(self, error: Json, report: Json) -> bytes:
         """An ending that clients show as an error and do not retry."""
 
+    def begin(self, winner: Any, *, nudged: bool, echoes: bool) -> bytes:
+        self.nudged, self.echoes = nudged, echoes
+        return self.open(winner)
 
-def is_anthropic(block: Json) -> bool:
-    """Whether a block of reasoning is, or is about to be, signed by Anthropic."""
-    if dialect := block.get("format"):
-        return str(dialect).startswith("anthropic")
-    # OpenRouter's default format is Anthropic's.
-    return bool(block.get("signature")) or block.get("type") == "reasoning.encrypted"
+    def take_events(self, winner: Attempt, *, comments: bool) -> bytes:
+        """Splice the oldest of the winner's held events. `comments` keeps the upstream's own keep-alives."""
+        out = []
+        for _ in range(min(len(winner.held), _EVENTS_AT_ONCE) if winner.streamed else 0):
+            if (data := sse.payload(raw := winner.take(1))) is not None:
+                out.append(self.event(data))
+            elif comments and raw.lstrip().startswith(b":"):
+                out.append(sse.KEEP_ALIVE)
+        return b"".join(out)
+
+    def take_ending(self, winner: Attempt, outcome: Outcome) -> bytes:
+        usage = shown_usage(self.first, winner.reader, self.teed, outcome.billed.cost)
+        if winner.streamed:
+            return self.finish(usage, outcome.report())
+        body = self.body(loads(winner.take()))
+        return dumps(body | ({"usage": usage} if usage else {}) | {"unstall": outcome.report()})
+
+    def own_body(self, report: Json) -> bytes:
+        """Attempt 1's whole reply, when it is not streamed."""
+        return dumps(loads(b"".join(self.held)) | {"unstall": report})

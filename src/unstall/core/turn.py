@@ -1,140 +1,356 @@
-"""The interface between the core and the driver: a `Turn`, and the `Attempt`s that it takes.
+"""A turn as one state machine: events go in, and commands come out.
 
-For each attempt, the driver sends `body`, calls `open` with what the reply's headers say, and `feed` with each piece of
-its body. Then it calls `finish_reading` and `close`, or else `fail` or `overflow`. It writes to the client whatever
-these return, and goes on to `next`, until there is none.
+    WATCHING --stall--> RETRYING --commit--> SPLICING
+        |                |     ^                 |
+        |                +-----+ stall or fault  |
+        +-------------> OVER <-+-----------------+
+
+`Turn` alone changes a turn's state. `verdict` says what an attempt came to, and `ladder` what to ask next.
 """
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from copy import replace
+from enum import Enum, auto
 from functools import cached_property
-from typing import NamedTuple
+from math import inf
+from typing import Any, NamedTuple
 
-from unstall.apis.responses.read import call_of
-from unstall.core.api import Api
-from unstall.core.outcome import Outcome
-from unstall.core.policy import Policy
-from unstall.core.reading import Call
-from unstall.core.request import Head, Request
-from unstall.wire import sse
-from unstall.wire.json import Json
+from unstall.core import ladder, retry, scrub, verdict
+from unstall.core.attempt import Attempt
+from unstall.core.client import ClientRequest
+from unstall.core.commands import Abort, Ask, Command, Crash, Event, Failure, Fetch, Pause, Relay, SetTimer, Signal
+from unstall.core.headers import ReplyHead
+from unstall.core.outbox import Outbox
+from unstall.core.outcome import Bill, Outcome, Result
+from unstall.core.plan import Plan
+from unstall.core.reader import COMMIT, Call
+from unstall.core.request import Request
+from unstall.core.splice import Splice
+from unstall.core.watch import FirstAttempt
+from unstall.wire.json import UNREADABLE, dumps, overhead
+
+# How long to wait for the end of a body after its last event. Only then can the connection be used again.
+LINGER_SECONDS = 1
+_WEIGH_EVERY = 4096  # Bytes read. Checking the holding limits for each token would cost as much as reading it.
+# No word here may suggest a time-out, an overload or a 5xx: pi and opencode would retry.
+EXHAUSTED = "The model thought but gave no answer, and unstall could not get one by asking again."
 
 
-class Reply(NamedTuple):
-    """What an attempt's headers say."""
-
-    status: int
-    streamed: bool
-    readable: bool = True  # It is JSON or events, and not compressed.
-    litellm: bool = False
-    server: str = ""
+class Limits(NamedTuple):
+    held_bytes: int
+    event_bytes: int
+    keep_alive_seconds: float
+    fetch_seconds: float
 
 
-@dataclass
+class State(Enum):
+    WATCHING = auto()  # Attempt 1 has shown no output yet.
+    RETRYING = auto()  # A retry is under way, and the client gets none of it.
+    SPLICING = auto()  # A retry has committed.
+    OVER = auto()
+
+
 class Turn:
-    api: Api
-    body: bytes
-    head: Head
-    policy: Policy
-    outcome: Outcome
-    previous: Json | None = None  # The stored response that this turn continues, once the driver has fetched it.
+    """It begins with attempt 1 sent. `reserve` notes so many bytes as held, and says whether all turns have room."""
+
+    _plan: Plan  # These two exist from the stall on.
+    _splice: Splice[Any]
+
+    def __init__(
+        self, client: ClientRequest, limits: Limits, clock: Callable[[], float], reserve: Callable[[int], bool]
+    ) -> None:
+        self._client, self._limits, self._clock, self._reserve = client, limits, clock, reserve
+        self._quiet_seconds = min(limits.keep_alive_seconds, client.patience / 3)  # Until a keep-alive is due.
+        self._state = State.WATCHING
+        self._outcome = Outcome(client.api.name, client.summary.model_name, client.mode)
+        self._outbox = Outbox()
+        self._first = FirstAttempt(client)
+        self._attempt: Attempt = self._first
+        self._unbilled = False  # The current attempt is a retry that the upstream may be working on.
+        self._may_commit_early = False  # It needs no checks, so it is shown from its first text on.
+        self._fetch: Attempt | None = None  # While there is one, the upstream's events are its own.
+        self._fetched: list[Call] | None = None  # Empty when the fetch gave nothing.
+        self._kept_bytes = self._unweighed_bytes = 0
+        self._timer_at = self._keep_alive_at = self._stop_reading_at = self._deadline = self._stalled_at = inf
+
+    def handle(self, event: Event) -> list[Command]:
+        try:
+            if isinstance(event, bytes):
+                self._on_data(event)
+            elif isinstance(event, ReplyHead):
+                self._on_head(event)
+            elif isinstance(event, Failure):
+                self._on_failure(event)
+            elif event is Signal.END:
+                (self._fetch or self._attempt).ended = True
+                self._stop_reading()
+            elif event is Signal.TIMER:
+                self._on_timer()
+            else:
+                self._pass_on()
+        except Exception as error:
+            self._on_error(error)
+        commands = self._outbox.drain(self._first.head, self.outcome)
+        if self._outbox.wrote and self._keep_alive_at != inf:
+            self._keep_alive_at = self._clock() + self._quiet_seconds
+        # A timer that turns out to be early is set again when it rings. That is cheaper than moving it for each event.
+        due = min(self._keep_alive_at, self._stop_reading_at, self._deadline)
+        if due < self._timer_at and self._state is not State.OVER:
+            self._timer_at = due
+            commands.insert(0, SetTimer(due))
+        return commands
+
+    def outcome(self) -> Outcome:
+        """The turn as it stands, which is `cancelled` until something else is settled."""
+        outcome, first = self._outcome, self._first
+        bills = (*outcome.bills, Bill.of(self._plan.step, self._attempt.reader)) if self._unbilled else outcome.bills
+        return replace(outcome, bills=bills, status=first.head.status, streamed=first.streamed)
+
+    # Events
+
+    def _on_head(self, head: ReplyHead) -> None:
+        (self._fetch or self._attempt).open(head)
+        if self._fetch:
+            return
+        if self._state is State.RETRYING:
+            if reason := verdict.on_retry_head(head, self._first.streamed):
+                self._give_up("failed", reason)
+            return
+        self._keep_alive_at = self._clock() + self._quiet_seconds
+        if settled := verdict.on_first_head(head):
+            self._settle(*settled)
+            if not self._first.may_be_repaired:
+                self._release()
+        elif self._first.is_live:
+            self._outbox.start()
+
+    def _on_data(self, piece: bytes) -> None:
+        attempt = self._fetch or self._attempt
+        if attempt is self._first:
+            self._outbox.write(self._first.watch(piece))
+            if attempt.reader.output or attempt.reader.problem:
+                return self._release(verdict.without_stall(attempt.reader))
+        elif attempt.feed(piece) and not self._fetch:
+            self._read_retry()
+        if attempt.reader.done and self._stop_reading_at == inf:
+            self._stop_reading_at = self._clock() + LINGER_SECONDS
+        self._unweighed_bytes += len(piece)
+        if self._unweighed_bytes >= _WEIGH_EVERY and self._state is not State.OVER:
+            self._unweighed_bytes = 0
+            if not self._has_room(attempt):
+                self._stop_reading() if self._fetch else self._step_aside("holding_limit")
+
+    def _on_failure(self, failure: Failure) -> None:
+        watching = self._state is State.WATCHING
+        if self._fetch or (self._attempt.reader.done and not watching):  # We can do without the rest.
+            self._stop_reading()
+        elif not watching:
+            self._step_aside(failure.code)
+        else:
+            self._settle("error", failure.code)
+            if self._outbox.started or (self._first.streamed and failure.code == "upstream_cut"):
+                self._end(self._first.take_unsent(), Abort())
+            else:  # Nothing has reached the client, so an error of ours can still name the cause.
+                self._outbox.refuse(failure.status)
+                self._end(dumps(self._client.api.error(failure)))
+
+    def _on_timer(self) -> None:
+        now, self._timer_at = self._clock(), inf
+        if now >= self._deadline:
+            self._on_failure(Failure(504, "recovery_timeout", "no retry committed in time"))
+        elif now >= self._stop_reading_at:
+            self._stop_reading()
+        elif now >= self._keep_alive_at:
+            self._keep_alive_at = now + self._quiet_seconds / 4
+            if self._state is State.WATCHING:
+                self._outbox.write(self._first.keep_alive())
+            else:
+                self._outbox.write(self._splice.keep_alive() if self._first.streamed else b"\n" * self._first.padded)
+
+    def _on_error(self, error: Exception) -> None:
+        """Neither an unreadable reply nor a bug of ours may cost the client what the upstream sent."""
+        unreadable = isinstance(error, UNREADABLE)
+        if not unreadable:
+            self._outbox.crashes.append(Crash(error))
+        if self._state is State.OVER:  # It is attempt 1's own ending that could not be written.
+            self._end(b"".join(self._first.held))
+            return
+        try:
+            self._step_aside("unreadable" if unreadable else "internal_error")
+        except Exception as again:
+            self._on_error(again)
+
+    def _stop_reading(self) -> None:
+        self._stop_reading_at = inf
+        if self._fetch:
+            self._fetched, self._fetch = verdict.calls_in(self._fetch), None
+        else:
+            self._attempt.finish()
+        if self._state is State.SPLICING:
+            self._pass_on()
+        elif self._state is State.RETRYING:
+            self._judge_retry()
+        elif self._first.head.status == 200:
+            self._judge_first()
+        else:
+            self._repair()
+
+    # From attempt 1
+
+    def _judge_first(self) -> None:
+        first, policy = self._first, self._client.policy
+        if not (first.reader.is_blank and (cause := verdict.cause(first.reader, self._request, policy))):
+            return self._release(verdict.without_stall(first.reader))
+        if policy.silent_after_tools and self._fetch_last_round():
+            return
+        if reason := verdict.exemption(self._request, self._last_round, policy):
+            return self._release(("left_alone", reason))
+        self._outcome = replace(self._outcome, cause=cause, bills=(Bill.of(None, first.reader),))
+        plan = Plan.before(first, self._request, policy, self._client.summary.is_stored(first.reader))
+        if self._client.mode != "recover" or not (following := ladder.after_stall(plan, cause, first.reader)):
+            return self._release(("observed", None))
+        self._splice = self._client.api.splice(first.reader, list(first.held), first.streamed and not first.buffers)
+        self._state, self._stalled_at = State.RETRYING, self._clock()
+        self._deadline = min(self._stalled_at + policy.recovery_timeout, self._client.deadline(first.streamed))
+        self._ask(following, None)
+
+    def _repair(self) -> None:
+        if body := self._client.api.repair(self._client.body, b"".join(self._first.held)):
+            self._client = replace(self._client, body=body)
+            self._outcome = replace(self._outcome, result="cancelled", reason=None, repaired=True)
+            self._attempt = self._first = FirstAttempt(self._client)
+            self._outbox.then(Ask(body))
+        else:
+            self._release()
+
+    def _release(self, settled: tuple[Result, str | None] | None = None) -> None:
+        """Give the client attempt 1 as it is."""
+        if settled:
+            self._settle(*settled)
+        self._end(self._first.take_unsent(), None if self._first.ended else Relay())
+
+    # From a retry
+
+    def _ask(self, plan: Plan, reason: str | None) -> None:
+        """Send the next retry. `reason` is what was wrong with the last one."""
+        if plan.retries_left < 0:
+            return self._give_up("exhausted", reason)
+        body = dumps(retry.render(plan))
+        self._outcome, self._unbilled = replace(self.outcome(), step_downs=plan.step_downs), False
+        self._plan, self._attempt = plan, Attempt(self._client.api.reader())
+        self._kept_bytes = self._first.size + len(body) + overhead(dumps(plan.request.body))
+        if self._clock() >= self._deadline:
+            self._give_up("failed", "recovery_timeout")
+        elif not self._has_room(self._attempt):
+            self._give_up("failed", "holding_limit")
+        else:
+            self._unbilled, self._may_commit_early = True, not plan.needs_checks
+            self._outbox.then(Ask(body))
+
+    def _read_retry(self) -> None:
+        attempt, reader, commits = self._attempt, self._attempt.reader, self._state is State.SPLICING
+        if not self._first.streamed:
+            return self._give_up("failed", "unreadable")
+        while attempt.unread:
+            if attempt.read_next() == COMMIT and not commits:
+                if reader.problem:
+                    return self._give_up("failed", reader.problem)
+                if self._may_commit_early and reader.output == "text":
+                    commits = self._may_commit_early = not scrub.may_be_thought(self._first.reader, reader)
+        if commits:
+            self._pass_on()
+
+    def _judge_retry(self) -> None:
+        attempt = self._attempt
+        if attempt.head.status != 200:
+            self._unbilled = False  # A request that was refused is no generation.
+        elif verdict.has_side_effects(attempt.reader, self._client.policy) and self._fetch_last_round():
+            return
+        match verdict.on_retry(attempt, self._plan, self._last_round, self._first.streamed):
+            case verdict.Again(plan, reason):
+                self._ask(plan, reason)
+            case verdict.Stop(result, reason):
+                self._give_up(result, reason)
+            case verdict.Win():
+                self._pass_on()
+
+    def _pass_on(self) -> None:
+        """Splice what is held. The first call commits, unless the splice fails: the client has then seen nothing."""
+        attempt, reader, splice, data = self._attempt, self._attempt.reader, self._splice, b""
+        if self._state is State.RETRYING:
+            self._settle("recovered")
+            data = splice.begin(reader, nudged=self._plan.nudged, echoes=self._plan.echoes)
+        data += splice.take_events(attempt, comments=self._state is State.SPLICING)
+        backlog = attempt.streamed and attempt.held
+        if attempt.finished and not backlog:
+            unfinished = not (reader.ending or reader.problem)  # Clients take a stream that just stops for whole.
+            if unfinished or reader.problem == "error":
+                self._settle("failed", reader.problem or "no_finish")
+            return self._end(data + splice.take_ending(attempt, self.outcome()), Abort() if unfinished else None)
+        self._state, self._deadline, self._keep_alive_at = State.SPLICING, inf, inf
+        self._outbox.write(data)
+        if backlog:
+            self._outbox.then(Pause())
+
+    def _give_up(self, result: Result, reason: str | None) -> None:
+        """End with attempt 1's own ending, or with the error that `on_exhausted` asks for."""
+        self._state, api, streamed = State.OVER, self._client.api, self._first.streamed
+        self._settle(result, reason)
+        report = self.outcome().report()
+        if self._client.policy.on_exhausted == "pass" or result == "left_alone":
+            return self._end(self._splice.give_up(report) if streamed else self._splice.own_body(report))
+        error = api.error(Failure(api.exhausted_status, "stall_not_recovered", EXHAUSTED))
+        if not self._outbox.started:
+            self._outbox.refuse(api.exhausted_status, (b"x-should-retry", b"false"))
+        elif streamed:
+            return self._end(self._splice.fail(error["error"], report))
+        self._end(dumps(error | {"unstall": report}))
+
+    # In any state
+
+    def _step_aside(self, reason: str) -> None:
+        """End the turn with the least harm that is still possible."""
+        if self._state is State.SPLICING:
+            self._settle("failed", reason)
+            self._end(b"", Abort())
+        elif self._state is State.RETRYING:
+            self._give_up("failed", reason)
+        else:
+            self._outcome = replace(self._outcome, cause=None, bills=())
+            self._release(None if self._first.may_be_repaired else ("left_alone", reason))
+
+    def _end(self, data: bytes, then: Relay | Abort | None = None) -> None:
+        self._state = State.OVER
+        self._outbox.end(data, then)
+
+    def _settle(self, result: Result, reason: str | None = None) -> None:
+        seconds = self._outcome.recovery_seconds
+        if seconds is None and self._stalled_at != inf:
+            seconds = self._clock() - self._stalled_at
+        self._outcome = replace(self._outcome, result=result, reason=reason, recovery_seconds=seconds)
+
+    def _has_room(self, attempt: Attempt) -> bool:
+        size = attempt.size + self._kept_bytes
+        # Other turns' use of memory is no reason to break a reply that the client is getting.
+        shared = self._reserve(size) or self._state is State.SPLICING
+        return shared and size <= self._limits.held_bytes and attempt.unfinished_bytes <= self._limits.event_bytes
 
     @cached_property
-    def request(self) -> Request:
+    def _request(self) -> Request:
         """Parsed on first use, which a healthy turn never comes to."""
-        return self.api.request(self.body)
-
-    def last_round(self) -> list[Call] | None:
-        """The model's latest calls; None when they are in a stored response that we do not have."""
-        if self.request.last_round is None and self.previous is not None:
-            return [call for item in self.previous["output"] if (call := call_of(item))]
-        return self.request.last_round
-
-
-class Attempt(ABC):
-    is_retry = False
-
-    def __init__(self, turn: Turn, body: bytes) -> None:
-        self.turn = turn
-        self.body = body
-        self.next: Attempt | None = None
-        self.reading = turn.api.reading()
-        self.reply = Reply(0, streamed=False)
-        self.committed = False  # The client is getting this attempt, whatever comes of it.
-        self.over = False  # The rest of the reply is of no use.
-        self.broken = False  # The client must see a broken connection after the last bytes.
-        self.error: Json | None = None  # Sent with status 400 instead of the last bytes, if that is still possible.
-        self.backlog: list[bytes] = []  # Events that are due to the client, through `next_batch`.
-        self._blank = True  # Nothing but white space has come.
-        self._splitter = sse.Splitter()
-        self._held: list[bytes] = []
-        self._held_size = 0
+        return self._client.api.request(self._client.body)
 
     @property
-    def size(self) -> int:
-        """About how many bytes of the reply are kept in memory."""
-        return self._held_size + self.reading.size + len(self._splitter.rest)
+    def _last_round(self) -> list[Call] | None:
+        """The model's latest calls; None when they are in a stored reply that we do not have."""
+        return self._fetched or self._request.last_round
 
-    @property
-    def event_size(self) -> int:
-        """The bytes of the event that is not yet complete."""
-        return len(self._splitter.rest)
-
-    @abstractmethod
-    def open(self, reply: Reply) -> None: ...
-
-    @abstractmethod
-    def feed(self, chunk: bytes) -> bytes: ...
-
-    @abstractmethod
-    def finish_reading(self) -> bool:
-        """The reply has ended. Read the last of it, and say whether `close` needs `turn.previous` to judge it."""
-
-    @abstractmethod
-    def close(self) -> bytes:
-        """The reply has ended properly."""
-
-    @abstractmethod
-    def fail(self, reason: str) -> bytes:
-        """The reply did not come, broke off or took too long."""
-
-    @abstractmethod
-    def overflow(self) -> bytes:
-        """No more can be held."""
-
-    @abstractmethod
-    def keep_alive(self) -> bytes:
-        """What to send to a client that has had nothing for a while. Empty when the silence is not of our making."""
-
-    def next_batch(self) -> bytes:
-        """The client's bytes for the next part of the backlog."""
-        return b""
-
-    def _events_in(self, chunk: bytes) -> bytes:
-        """Hold a piece of what is taken for a JSON body; or return all so far, if it turns out to be events.
-
-        Some upstreams label their events as JSON, or not at all. That shows at the first byte that is not blank.
-        """
-        self._hold(chunk)
-        if self._blank and chunk and not chunk.isspace():
-            self._blank = False
-            if self.reply.status == 200 and chunk.lstrip()[0] in sse.FIRST_BYTES:
-                self.open(self.reply._replace(streamed=True))
-                return b"".join(self._take())
-        return b""
-
-    def _hold(self, raw: bytes) -> None:
-        self._held.append(raw)
-        self._held_size += len(raw) + 48  # With the object's own overhead, for a flood of tiny events.
-
-    def _take(self) -> list[bytes]:
-        held, self._held, self._held_size = self._held, [], 0
-        return held
-
-    def _read_the_rest(self) -> None:
-        if not self.reply.streamed:
-            if self.reply.status == 200:
-                self.reading.body(b"".join(self._held))
-        elif rest := self._splitter.flush():  # A last event that lacks its blank line.
-            self.reading.event(rest)
-            self._hold(rest)
+    def _fetch_last_round(self) -> bool:
+        """Ask the upstream for the stored reply with the model's latest calls, if that is needed and not yet tried."""
+        if self._request.last_round is not None or self._fetched is not None or not self._request.previous_id:
+            return False
+        self._fetch, self._attempt.ended = Attempt(self._client.api.reader()), True
+        patience = self._client.deadline(self._first.streamed)
+        self._stop_reading_at = min(self._clock() + self._limits.fetch_seconds, patience)
+        self._outbox.then(Fetch(self._request.previous_id))
+        return True

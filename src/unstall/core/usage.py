@@ -5,11 +5,11 @@ Agents read the total as the size of their context, so it counts attempt 1's inp
 
 from typing import Any
 
-from unstall.core.reading import Reading
+from unstall.core.reader import Reader
 from unstall.wire.json import Json
 
 
-def shown_usage(first: Reading, winner: Reading, teed: bool, cost: float) -> Json | None:
+def shown_usage(first: Reader, winner: Reader, teed: bool, cost: float) -> Json | None:
     if not (winner.usage and first.usage):
         return winner.usage
     shown = teed and first.thought  # Reasoning that only the usage tells of has reached no client.

@@ -1,30 +1,33 @@
 """One request from a client, from its first byte to its outcome: relayed as it is, or driven as a turn."""
 
+from copy import replace
 from dataclasses import dataclass
 
 from starlette.types import Receive, Scope, Send
 
+from unstall.apis.openai import error_body
 from unstall.config.settings import Settings
 from unstall.core.api import Api
+from unstall.core.client import ClientRequest, stated_patience
+from unstall.core.commands import Failure
+from unstall.core.outbox import own_start
 from unstall.core.outcome import Outcome
-from unstall.core.request import read_head
-from unstall.core.turn import Turn
+from unstall.core.turn import Limits, Turn
 from unstall.proxy import forwarding
 from unstall.proxy.downstream import Downstream
 from unstall.proxy.driver import Driver
-from unstall.proxy.failure import ClientGone, Failure
 from unstall.proxy.forwarding import Routes
 from unstall.proxy.incoming import MemoryLimit, Reservation, read_request
 from unstall.proxy.response import Response
 from unstall.proxy.upstream import Sender, Upstream
+from unstall.proxy.watchdog import ClientGone
 from unstall.telemetry.recorder import Telemetry
-
-_MODEL_CHARS = 200
+from unstall.wire.json import dumps
 
 
 @dataclass
 class Proxy:
-    """What all exchanges reservation."""
+    """What all exchanges share."""
 
     settings: Settings
     routes: Routes
@@ -38,9 +41,10 @@ class Exchange:
         self._proxy, self._settings, self._scope = proxy, proxy.settings, scope
         self._given: dict[bytes, bytes] = dict(scope["headers"])
         self._headers = forwarding.request_headers(scope, proxy.settings.add_forwarded)
-        self._client = Downstream(receive, send, proxy.settings, forwarding.client_patience(self._given))
+        self._client = Downstream(receive, send, proxy.settings)
         self._sender = Sender(proxy.upstream)
         self._reservation = Reservation(proxy.memory)
+        self._api = forwarding.watched_api(scope["method"], scope["path"])
         self._outcome: Outcome | None = None
 
     async def run(self) -> None:
@@ -58,10 +62,8 @@ class Exchange:
         finally:
             client.close()
             self._reservation.release()
-            if outcome := self._outcome:
-                if outcome.result is None:
-                    outcome.settle("cancelled")
-                outcome.seconds = client.watchdog.now() - client.began
+            if self._outcome:
+                outcome = replace(self._outcome, seconds=client.watchdog.now() - client.began)
                 self._proxy.telemetry.record(outcome, self._given)
             self._sender.close()
 
@@ -70,9 +72,8 @@ class Exchange:
         if self._given.get(b"upgrade", b"").lower() == b"websocket":
             raise Failure(426, "websocket_not_supported", "WebSocket is not supported; use HTTP")
         url = self._proxy.routes.url(scope["raw_path"].decode("latin-1"), scope["query_string"].decode("latin-1"))
-        api = forwarding.watched_api(scope["method"], scope["path"])
-        if api and forwarding.lowered(self._settings.highest_mode, self._given.get(b"x-unstall")) != "off":
-            rest = await self._watch(api, url)
+        if self._api and forwarding.lowered(self._settings.highest_mode, self._given.get(b"x-unstall")) != "off":
+            rest = await self._watch(self._api, url)
         else:
             rest = await self._relay(url, await client.read())
         if rest:
@@ -84,37 +85,45 @@ class Exchange:
         body = start if client.body_ended else client.upload(start)
         response = await self._sender.send(self._scope["method"], url, self._headers, body)
         if self._outcome:
-            self._outcome.status = response.status
-        client.head = lambda _: (response.status, response.headers)
-        await client.write(b"")
+            self._outcome = replace(self._outcome, status=response.status)
+        await client.start(response.status, response.headers)
         return response
 
     async def _watch(self, api: Api, url: str) -> Response | None:
         """Return the reply whose rest is to be passed on unread, if there is one."""
-        settings = self._settings
-        outcome = self._outcome = Outcome(api.name, mode=settings.mode)
-        body, content = await read_request(self._client, self._given, settings.max_request_bytes, self._reservation)
-        if content is None or (head := read_head(content)) is None:
-            outcome.settle("left_alone", "unreadable_request" if self._reservation.hold() else "holding_limit")
+        settings, client, reservation = self._settings, self._client, self._reservation
+        self._outcome = Outcome(api.name, mode=settings.mode)
+        body, content = await read_request(client, self._given, settings.max_request_bytes, reservation)
+        if content is None or (summary := api.summary.of(content)) is None:
+            reason = "unreadable_request" if reservation.hold() else "holding_limit"
+            self._outcome = replace(self._outcome, result="left_alone", reason=reason)
             return await self._relay(url, body)
-        outcome.model = (head.model or "")[:_MODEL_CHARS]
-        policy = settings.policy(outcome.model)
+        policy = settings.policy(summary.model_name)
         if silent := [value for name, value in self._scope["headers"] if name == b"x-unstall-silent-after"]:
             policy = policy.also_silent_after(b",".join(silent).decode(errors="replace"))
-        mode = outcome.mode = forwarding.lowered(policy.mode, self._given.get(b"x-unstall"))
+        mode = forwarding.lowered(policy.mode, self._given.get(b"x-unstall"))
         if mode == "off":
             self._outcome = None
             return await self._relay(url, body)
-        driver = Driver(
-            Turn(api, content, head, policy, outcome), self._client, self._sender, self._reservation, settings
+        request = ClientRequest(api, content, summary, policy, mode, client.began, stated_patience(self._given))
+        limits = Limits(
+            settings.max_held_bytes, settings.max_event_bytes, settings.keep_alive, settings.connect_timeout
         )
-        return await driver.run(url, forwarding.watched_headers(self._headers, mode), body)
+        turn = Turn(request, limits, client.watchdog.now, reservation.hold)
+        try:
+            driver = Driver(client, self._sender, self._proxy.telemetry.crash)
+            return await driver.run(turn, url, forwarding.watched_headers(self._headers, mode), body)
+        finally:
+            self._outcome = turn.outcome()
 
     async def _fail(self, failure: Failure) -> None:
-        self._client.watchdog.stop()
-        headers = []
+        """For a failure outside a turn's state machine: before it has begun, or in the rest of a reply."""
+        client = self._client
+        client.watchdog.stop()
         if outcome := self._outcome:
-            outcome.settle("failed" if outcome.steps else "error", failure.code)
-            headers = forwarding.outcome_headers(outcome)
-        if not self._client.started:
-            await self._client.refuse(failure.status, failure.body(), headers)
+            self._outcome = replace(outcome, result="failed" if outcome.steps else "error", reason=failure.code)
+        if not client.started:
+            body = dumps((self._api.error if self._api else error_body)(failure))
+            start = own_start(failure.status, [], self._outcome, len(body))
+            await client.start(start.status, start.headers)
+            await client.write(body, last=True)

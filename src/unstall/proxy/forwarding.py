@@ -3,27 +3,22 @@
 import re
 import uuid
 from collections.abc import Iterable
-from contextlib import suppress
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from starlette.types import Scope
 from yarl import URL
 
-from unstall.core.api import APIS, Api
-from unstall.core.outcome import Outcome
+from unstall.apis import APIS
+from unstall.core.api import Api
+from unstall.core.commands import Failure
+from unstall.core.headers import Headers, without_body_headers
 from unstall.core.policy import Mode
-from unstall.core.turn import Reply
-from unstall.proxy.failure import Failure
-
-Headers = list[tuple[bytes, bytes]]
 
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding "
     b"upgrade".split()
 )
 _NOT_FORWARDED = _HOP_BY_HOP | {b"host", b"expect"}
-# These describe one particular body.
-_OF_THE_BODY = frozenset(b"content-encoding content-length content-md5 content-digest repr-digest digest etag".split())
 _IDEMPOTENCY = (b"idempotency-key", b"x-idempotency-key")
 # A cache would answer a retry with the stall that it has just stored.
 _NO_CACHE = {
@@ -33,9 +28,6 @@ _NO_CACHE = {
     b"cf-aig-skip-cache": b"true",
     b"helicone-cache-enabled": b"false",
 }
-_OURS = (b"x-unstall-attempts", b"x-unstall-outcome")
-_STATED_TIMEOUTS = (b"x-stainless-read-timeout", b"x-stainless-timeout")  # Sent by OpenAI's and Anthropic's SDKs.
-_USUAL_PATIENCE = 300.0  # Of Node's fetch and of Claude Code, whatever time-out they state.
 _MODES: tuple[Mode, ...] = ("off", "observe", "recover")
 # Servers differ in what they take for a step up: some decode twice, some read `\` as `/`, some drop `;parameters`.
 _STEP_UP = re.compile(r"[/\\]\.\.[\s\0]*(?:[/\\;?#]|$)")
@@ -68,11 +60,18 @@ def check_path(path: str) -> None:
         raise Failure(400, "invalid_path", "the path must start with / and have no .. segment")
 
 
+def below(url: str, item: str) -> str:
+    """The URL of one item of the collection at `url`."""
+    path, mark, query = url.partition("?")
+    check_path(segment := "/" + quote(item, safe="", errors="replace"))
+    return path.rstrip("/") + segment + mark + query
+
+
 def watched_api(method: str, path: str) -> Api | None:
     if method == "POST":
         path = path.rstrip("/")
         for api in APIS:
-            if path.endswith(api.path):
+            if api.watches(path):
                 return api
     return None
 
@@ -83,17 +82,6 @@ def lowered(mode: Mode, asked: bytes | None) -> Mode:
         return mode
     words = asked.decode("latin-1").lower().replace(",", " ").split()
     return next(lower for lower in _MODES if lower == mode or lower in words)
-
-
-def client_patience(headers: dict[bytes, bytes]) -> float:
-    """How many seconds the client will wait for headers or bytes, before it gives up and sends its request again."""
-    seconds = _USUAL_PATIENCE
-    for name in _STATED_TIMEOUTS:
-        if name in headers:
-            with suppress(ValueError):  # An SDK without a time-out says `NOT_GIVEN` or `None`.
-                if 0 < (stated := float(headers[name])) < seconds:
-                    seconds = stated
-    return seconds
 
 
 def request_headers(scope: Scope, add_forwarded: bool) -> Headers:
@@ -116,37 +104,11 @@ def watched_headers(headers: Headers, mode: Mode) -> Headers:
 def new_request_headers(headers: Headers) -> Headers:
     """The headers for a request that is ours, made from those of the client's."""
     keys = {name: str(uuid.uuid4()).encode() for name, _ in headers if name in _IDEMPOTENCY}
-    return replaced([pair for pair in headers if pair[0] not in _OF_THE_BODY], keys | _NO_CACHE)
+    return replaced(without_body_headers(headers), keys | _NO_CACHE)
 
 
 def reply_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     return _end_to_end([(name.lower(), value) for name, value in headers], _HOP_BY_HOP)
-
-
-def describe(status: int, headers: Headers) -> Reply:
-    given = dict(headers)
-    kind = given.get(b"content-type", b"json").lower()
-    streamed = kind.startswith(b"text/event-stream")
-    plain = given.get(b"content-encoding", b"identity").lower() == b"identity"
-    server = given.get(b"server", b"").decode("latin-1")
-    return Reply(status, streamed, plain and (streamed or b"json" in kind), b"x-litellm-call-id" in given, server)
-
-
-def turn_head(status: int, headers: Headers, outcome: Outcome, length: int | None) -> tuple[int, Headers]:
-    """Attempt 1's status and headers, for a reply of `length` bytes if that is known."""
-    if outcome.result is None or outcome.retried:
-        # The body is, or may yet become, another than the upstream described.
-        stale = _OF_THE_BODY if outcome.retried else (b"content-length",)
-        headers = [pair for pair in headers if pair[0] not in stale and pair[0] not in _OURS]
-        if length is not None:
-            headers.append((b"content-length", b"%d" % length))
-    elif any(name == _OURS[0] for name, _ in headers):
-        return status, headers  # An unstall further up knows more of this turn than we do.
-    return status, headers + outcome_headers(outcome)
-
-
-def outcome_headers(outcome: Outcome) -> Headers:
-    return [(_OURS[0], b"%d" % outcome.attempts), (_OURS[1], outcome.result.encode())] if outcome.result else []
 
 
 def replaced(headers: Headers, new: dict[bytes, bytes]) -> Headers:

@@ -4,8 +4,8 @@ import asyncio
 import io
 from dataclasses import dataclass
 
+from unstall.core.commands import Failure
 from unstall.proxy.downstream import Downstream
-from unstall.proxy.failure import Failure
 from unstall.wire.compression import decompress, measure
 
 

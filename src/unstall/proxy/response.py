@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import aiohttp
 
-from unstall.proxy.failure import Failure
+from unstall.core.commands import Failure
 from unstall.proxy.forwarding import reply_headers
 from unstall.proxy.pool import Monitor
 

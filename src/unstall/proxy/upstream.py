@@ -16,9 +16,10 @@ from yarl import URL
 
 from unstall.config.errors import UsageError
 from unstall.config.settings import Settings
+from unstall.core.commands import Failure
+from unstall.core.headers import Headers
 from unstall.proxy import pool
-from unstall.proxy.failure import Failure
-from unstall.proxy.forwarding import Headers, replaced
+from unstall.proxy.forwarding import replaced
 from unstall.proxy.response import BROKEN, Response
 
 type Body = bytes | AsyncIterator[bytes]

@@ -13,10 +13,10 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
-from unstall.core.api import APIS
+from unstall.apis import APIS
 from unstall.core.outcome import Outcome, Result
 from unstall.core.policy import Step
-from unstall.core.reading import Cause
+from unstall.core.reader import Cause
 from unstall.telemetry.stderr import STDERR
 
 MAX_MODELS = 100
@@ -42,7 +42,7 @@ _BUCKETS = (*(str(float(bound)) for bound in _BOUNDS), "+Inf")
 # The reasons that the alert rules look for. They start at 0 too, so that their first event fires the alert.
 _ALERTED = (
     *product(("left_alone", "failed"), ("holding_limit",)),
-    *product(("error", "failed"), ("internal_error",)),
+    *product(("error", "failed", "left_alone"), ("internal_error",)),
     *product(
         ("error",), ("status_5xx", "upstream_cut", "upstream_invalid", "upstream_timeout", "upstream_unreachable")
     ),
@@ -67,7 +67,7 @@ class Metrics:
         self._labels: dict[str, str] = {}
 
     def record(self, outcome: Outcome) -> None:
-        turn, result = (outcome.api, self._label(outcome)), outcome.result or "cancelled"
+        turn, result = (outcome.api, self._label(outcome)), outcome.result
         if (counts := self.counts.get(turn)) is None:
             counts = self.counts[turn] = Counter()
         counts["turns", result] += 1
@@ -81,9 +81,9 @@ class Metrics:
         for number, step in enumerate(outcome.steps, 1):
             won = result == "recovered" and number == len(outcome.steps)
             counts["steps", cause, step, str(won).lower()] += 1
-        counts["extra_tokens", cause, "input"] += outcome.extra_input
-        counts["extra_tokens", cause, "output"] += outcome.extra_output
-        counts["unmetered_retries", cause] += outcome.unmetered_retries
+        counts["extra_tokens", cause, "input"] += outcome.extra.input
+        counts["extra_tokens", cause, "output"] += outcome.extra.output
+        counts["unmetered_retries", cause] += outcome.extra.unmetered
         if result == "recovered":
             seconds = outcome.recovery_seconds or 0
             counts["recovery_seconds", cause, _BUCKETS[bisect_left(_BOUNDS, seconds)]] += 1

@@ -39,9 +39,9 @@ class Telemetry:
                 cause=outcome.cause,
                 steps=outcome.steps,
                 step_downs=outcome.step_downs,
-                billed_input_tokens=outcome.billed_input,
-                billed_output_tokens=outcome.billed_output,
-                unmetered=outcome.unmetered,
+                billed_input_tokens=outcome.billed.input,
+                billed_output_tokens=outcome.billed.output,
+                unmetered=outcome.billed.unmetered,
                 recovery_seconds=round(outcome.recovery_seconds or 0, 3),
             )
         if outcome.repaired:

@@ -11,8 +11,13 @@ import msgspec
 
 Json = dict[str, Any]
 
-# What working on JSON of an unexpected shape raises. Whoever catches it steps aside and lets the bytes pass.
-MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError)
+
+class Malformed(ValueError):
+    """Bytes that are not the JSON that they should be. Whoever catches it steps aside and lets them pass."""
+
+
+# Nesting that can just be decoded can still be too deep to walk or to encode.
+UNREADABLE = (Malformed, RecursionError)
 
 # `[[],[],...]` takes twenty times its size once it is parsed, and seconds in which no other turn moves.
 MAX_VALUES = 2_000_000
@@ -25,11 +30,23 @@ _encode = msgspec.json.Encoder().encode
 def loads(data: bytes | str) -> Any:
     # A container takes at least three bytes, so less than that needs no counting.
     if len(data) > 3 * MAX_VALUES and _values(data) > MAX_VALUES:
-        raise ValueError("too many values")
+        raise Malformed("too many values")
     try:
         return _decode(data)
     except ValueError:
-        return json.loads(data)
+        try:
+            return json.loads(data)
+        except ValueError:
+            raise Malformed("not JSON") from None
+
+
+def checked(value: Any, shape: type[msgspec.Struct]) -> Json:
+    """`value` itself, once its fields are known to have the types that `shape` gives them."""
+    try:
+        msgspec.convert(value, shape)
+    except ValueError:
+        raise Malformed("an unexpected shape") from None
+    return value  # type: ignore[no-any-return]
 
 
 def overhead(data: bytes) -> int:
@@ -65,11 +82,6 @@ def merge(target: Any, patch: Json) -> Json:
         else:
             merged[key] = merge(merged.get(key), value) if isinstance(value, dict) else value
     return merged
-
-
-def error(message: str, code: str, kind: str = "invalid_request_error") -> Json:
-    """OpenAI's error object."""
-    return {"message": message, "type": kind, "param": None, "code": code}
 
 
 class Text(bytearray):

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from unstall.wire.json import Json, dumps, loads
+from unstall.wire.json import Json, Malformed, dumps, loads
 
 DONE: Final[Json] = {}  # What `payload` makes of `data: [DONE]`. Compare by identity.
 FIRST_BYTES = b"deir:"  # Of `data`, `event`, `id`, `retry` and a comment.
@@ -22,22 +22,22 @@ class Splitter:
         self._last = _LF
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        events = []
         rest, last = self.rest, self._last
+        whole = not rest and last == _LF and chunk.find(b"\n\n") == len(chunk) - 2 > 0
+        if whole and chunk[0] != _LF and _CR not in chunk:  # Nearly every read is one event.
+            return [chunk]
+        events = []
         for line in chunk.splitlines(keepends=True):
             rest += line
             # A line feed after a carriage return is the second half of a line ending that was split over two reads.
             if line in _BLANK_LINES and (last == _LF or (last == _CR and line != b"\n")):
-                events.append(bytes(rest))
-                rest.clear()
+                events.append(rest.take_bytes())
             last = line[-1]
         self._last = last
         return events
 
     def flush(self) -> bytes:
-        rest = bytes(self.rest)
-        self.rest.clear()
-        return rest
+        return self.rest.take_bytes()
 
 
 def payload(event: bytes) -> Json | None:
@@ -53,7 +53,7 @@ def payload(event: bytes) -> Json | None:
         return DONE
     value = loads(data)
     if not isinstance(value, dict):
-        raise TypeError("an event's data is not an object")
+        raise Malformed("an event's data is not an object")
     return value
 
 

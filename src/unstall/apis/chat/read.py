@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
-from unstall.core.reading import HOLD, NEUTRAL, THOUGHT, Call, Reading
-from unstall.wire.json import Json, Text, dig
+from unstall.apis.chat import shapes
+from unstall.core.reader import HOLD, NEUTRAL, THOUGHT, Call, Reader
+from unstall.wire.json import Json, Text, checked, dig
 
 # Where upstreams put reasoning: as text, and as lists of blocks.
 REASONING_TEXT = ("reasoning_content", "reasoning", "reasoning_text")
@@ -27,7 +28,7 @@ _GATEWAY_OUTPUT = ("mcp_tool_calls", "mcp_call_results", "compaction_blocks")
 _BLOCK_TEXT = ("text", "thinking", "summary")
 
 
-class ChatReading(Reading):
+class ChatReader(Reader):
     INPUT_TOKENS = "prompt_tokens"
     OUTPUT_TOKENS = "completion_tokens"
 
@@ -43,26 +44,26 @@ class ChatReading(Reading):
     def calls(self) -> list[Call]:
         return [Call(name, str(arguments), is_json) for name, arguments, is_json in self._calls.values()]
 
-    def _body(self, data: Json) -> None:
+    def _body(self, data: Any) -> None:
         self._event(data, "message")
 
     def _event(self, data: Json, field: str = "delta") -> int:
-        kind = NEUTRAL
+        kind, data = NEUTRAL, checked(data, shapes.Reply)
         if not self.id:  # Azure's first chunk has an empty one.
             self.id, self.created = data.get("id"), data.get("created")
             self.fingerprint = data.get("system_fingerprint")
         if data.get("error") or data.get("object") == "error" or ("x_groq" in data and dig(data, "x_groq", "error")):
-            self.trouble = "error"
+            self.problem = "error"
         if usage := data.get("usage"):
             self.usage, kind = dict(usage), HOLD
             self._note_server_tools()
         for choice in data.get("choices") or ():
             if choice.get("index"):
-                self.trouble = "several_choices"
+                self.problem = "several_choices"
             if (delta := choice.get(field)) and (shown := self._delta(delta)) > kind:
                 kind = shown
             if choice.get("error"):
-                self.trouble = "error"
+                self.problem = "error"
             elif choice.get("finish_reason"):
                 self._finish(choice)
         return kind
@@ -84,7 +85,7 @@ class ChatReading(Reading):
             elif field == "function_call":
                 self._call({"function": value})
             elif field == "refusal" or (field == "provider_specific_fields" and dig(value, "refusal")):
-                self.trouble = "refusal"
+                self.problem = "refusal"
             elif field == "role":
                 self.roles += 1
             elif field not in _METADATA or any(dig(value, key) for key in _GATEWAY_OUTPUT):
@@ -115,9 +116,9 @@ class ChatReading(Reading):
             if part["type"] == "thinking":
                 kind = self._reason("content", [part])
             elif part["type"] == "text":
-                kind = max(kind, self._content(part["text"]))
+                kind = max(kind, self._content(part.get("text", "")))
             elif part["type"] == "refusal":
-                self.trouble = "refusal"
+                self.problem = "refusal"
             else:
                 self.output = "other_output"
         return kind
@@ -143,13 +144,13 @@ class ChatReading(Reading):
         elif finish == "length":
             self._end("cap")
         elif finish != "stop" or not _CLEAN_STOP.fullmatch(native):
-            self.trouble = "filter" if finish == "content_filter" else "unknown_finish"
+            self.problem = "filter" if finish == "content_filter" else "unknown_finish"
         else:
             self._end("stop")
             # An integer here is the id of an end-of-turn token.
             matched = any(isinstance(choice.get(key), str) for key in ("stop_reason", "matched_stop"))
             if not self.output and (matched or native == "stop_sequence"):
-                self.trouble = "stop_string"
+                self.problem = "stop_string"
 
 
 def call_of(call: Json) -> Call:

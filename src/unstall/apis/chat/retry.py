@@ -1,23 +1,24 @@
 """A Chat Completions request, and the retries built from it."""
 
-from typing import ClassVar
+from copy import copy
+from typing import Any, ClassVar, Self
 
+from unstall.apis.chat import shapes
 from unstall.apis.chat.read import call_of
-from unstall.core.request import Request
+from unstall.core.request import Exchanges, Request
 from unstall.wire.json import Json, dig
-
-# How vLLM and SGLang are told to continue the last message.
-CONTINUE_FINAL_MESSAGE: Json = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 class ChatRequest(Request):
+    SHAPE = shapes.Request
     HISTORY = "messages"
     CAP_FIELDS = ("max_completion_tokens", "max_tokens")
     NO_FORMAT: ClassVar[Json] = {"response_format": None}
+    # How vLLM and SGLang are told to continue the last message.
+    INLINE_PREFILL: ClassVar[Json] = {"continue_final_message": True, "add_generation_prompt": False}
 
-    def __init__(self, raw: bytes) -> None:
-        super().__init__(raw)
-        body, messages = self.body, self._history
+    def _read(self, body: Json, history: Any) -> None:
+        messages: list[Json] = history
         tools = body.get("tools") or [{"function": function} for function in body.get("functions") or ()]
         choice = body.get("tool_choice") or body.get("function_call")
         self.has_tools = bool(tools)
@@ -37,7 +38,7 @@ class ChatRequest(Request):
         self.used_tools = {call_of(call).name for message in said for call in message.get("tool_calls") or ()}
         self.after_tool = messages[-1].get("role") in ("tool", "function")
         # DeepSeek and Moonshot demand the field on every assistant message; Groq and Mistral refuse it.
-        self.wants_reasoning_content = any("reasoning_content" in message for message in said)
+        self._wants_reasoning_content = any("reasoning_content" in message for message in said)
         if body.get("n") not in (None, 1):
             self.exemption = "several_choices"
         elif messages[-1].get("role") == "assistant":
@@ -49,27 +50,32 @@ class ChatRequest(Request):
             return {"reasoning": {"effort": level, "enabled": None, "max_tokens": None}, "reasoning_effort": None}
         return {"reasoning_effort": level}
 
-    def continued(self, exchanges: list[tuple[str, str]]) -> Json:
-        messages = self._take_history()
+    def continued(self, exchanges: Exchanges) -> Json:
+        messages = self._history()
         for said, answer in exchanges:
             messages += [self._assistant(said), {"role": "user", "content": answer}]
         return {**self.body, "messages": messages}
 
-    def thinking(self, exchanges: list[tuple[str, str]], reasoning: str) -> Json:
+    def thinking(self, exchanges: Exchanges, reasoning: str) -> Json:
         body = self.continued(exchanges)
         body["messages"].append({"role": "assistant", "content": "", "reasoning_content": reasoning})
         return body
 
-    def prefilled(self, exchanges: list[tuple[str, str]], reasoning: str, *, partial: bool) -> Json:
+    def prefilled(self, exchanges: Exchanges, reasoning: str, *, plain: bool) -> Json:
         body = self.continued(exchanges)
-        # DeepSeek and Mistral know `prefix`; Moonshot and DashScope know `partial`.
-        flags = {"prefix": True, "partial": True} if partial else {"prefix": True}
+        # DeepSeek and Mistral know `prefix`; Moonshot and DashScope know `partial`, which a strict upstream refuses.
+        flags = {"prefix": True} if plain else {"prefix": True, "partial": True}
         body["messages"].append(self._assistant(f"<think>\n{reasoning}\n</think>\n\n") | flags)
         return body
 
+    def with_reasoning_content(self) -> Self | None:
+        adapted = copy(self)
+        adapted._wants_reasoning_content = True
+        return None if self._wants_reasoning_content else adapted
+
     def _assistant(self, text: str) -> Json:
         message = {"role": "assistant", "content": text}
-        return {**message, "reasoning_content": ""} if self.wants_reasoning_content else message
+        return {**message, "reasoning_content": ""} if self._wants_reasoning_content else message
 
 
 def _name(tool: object) -> str | None:

@@ -4,19 +4,19 @@ The client sees attempt 1's id, one role, one finish and one usage. The attempts
 Inline thinking stays one leading, closed block: the winner's own is dropped when attempt 1's was shown.
 """
 
-from typing import Any
-
-from unstall.apis.chat.read import REASONING_FIELDS, REASONING_TEXT, ChatReading
-from unstall.core.splice import Splice, is_anthropic
+from unstall.apis.chat.read import REASONING_FIELDS, REASONING_TEXT, ChatReader
+from unstall.apis.openai import is_anthropic
+from unstall.core.splice import Splice
 from unstall.core.think import InlineThought
 from unstall.wire import sse
 from unstall.wire.json import Json, dig
 
+_ENDING_EVENTS = 100  # The finish is among the last few. A buffered attempt can have too many to decode again.
 
-class ChatSplice(Splice):
-    def __init__(self, first: ChatReading, held: list[bytes], teed: bool) -> None:
-        super().__init__(held, teed)
-        self._first = first
+
+class ChatSplice(Splice[ChatReader]):
+    def __init__(self, first: ChatReader, held: list[bytes], teed: bool) -> None:
+        super().__init__(first, held, teed)
         self._identity = {key: value for key, value in (("id", first.id), ("created", first.created)) if value}
         self._has_role = False
         self._unparted = set(REASONING_TEXT) if teed and first.reasoning() else set()
@@ -26,18 +26,18 @@ class ChatSplice(Splice):
     def keep_alive(self) -> bytes:
         return sse.KEEP_ALIVE
 
-    def begin(self, winner: Any) -> bytes:
+    def open(self, winner: ChatReader) -> bytes:
         if not self.teed:
             return b""
         chunks = [data for raw in self.held if (data := sse.payload(raw)) and data.get("choices")]
         deltas = [chunk["choices"][0].get("delta") or {} for chunk in chunks]
-        inline = self._first.inline
+        inline = self.first.inline
         # The last of the reasoning may have shared a chunk with the finish.
         kept = {*REASONING_FIELDS, "content"} if inline.closer else REASONING_FIELDS
         owed = [{key: value for key, value in delta.items() if value and key in kept} for delta in deltas]
         if inline.inside:
             owed.append({"content": inline.closer})
-        if self._first.roles > sum(bool(delta.get("role")) for delta in deltas):
+        if self.first.roles > sum(bool(delta.get("role")) for delta in deltas):
             self._has_role = True
         elif any(owed):
             owed.insert(0, {"role": "assistant"})
@@ -79,14 +79,14 @@ class ChatSplice(Splice):
 
     def give_up(self, report: Json) -> bytes:
         events = list(self.held)
-        for position, raw in enumerate(events):
-            if (data := sse.payload(raw)) and _finishes(data):
+        for position in range(max(len(events) - _ENDING_EVENTS, 0), len(events)):
+            if (data := sse.payload(events[position])) and _finishes(data):
                 events[position] = sse.encode({**data, "unstall": report})
                 break
         return b"".join(events)
 
-    def fail(self, problem: Json, report: Json) -> bytes:
-        return sse.encode({"error": problem, "unstall": report})
+    def fail(self, error: Json, report: Json) -> bytes:
+        return sse.encode({"error": error, "unstall": report})
 
     def _rewrite(self, data: Json, field: str) -> None:
         if "choices" in data:
@@ -97,7 +97,7 @@ class ChatSplice(Splice):
                 delta.pop("role", None)
             self._has_role = self._has_role or bool(delta.get("role"))
             self._rewrite_reasoning(delta)
-            if self.echoes or (self.teed and self._first.inline.closer):
+            if self.echoes or (self.teed and self.first.inline.closer):
                 self._drop_inline(delta, last=bool(choice.get("finish_reason")))
                 if delta:  # It may have been empty, and so not the choice's own.
                     choice[field] = delta
@@ -106,7 +106,7 @@ class ChatSplice(Splice):
         if self.echoes:
             for field in REASONING_FIELDS:
                 delta.pop(field, None)
-        for field in [field for field in self._unparted if delta.get(field)]:
+        for field in [field for field in self._unparted if delta.get(field) and isinstance(delta[field], str)]:
             delta[field] = "\n\n" + delta[field]
             self._unparted.remove(field)
         if self.nudged:
@@ -116,8 +116,8 @@ class ChatSplice(Splice):
         if details := delta.get("reasoning_details"):
             details[:] = [block for block in details if not (self.nudged and is_anthropic(block))]
             for block in details:
-                if self.teed and "index" in block:  # Clients join the blocks of one index.
-                    block["index"] += self._first.details
+                if self.teed and block.get("index") is not None:  # Clients join the blocks of one index.
+                    block["index"] += self.first.details
             if not details:
                 del delta["reasoning_details"]
 

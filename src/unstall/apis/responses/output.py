@@ -3,9 +3,9 @@
 import uuid
 from collections.abc import Iterator
 
+from unstall.apis.openai import is_anthropic
 from unstall.apis.responses import items
 from unstall.apis.responses.items import Item, Items
-from unstall.core.splice import is_anthropic
 from unstall.core.think import InlineThought, without_thought
 from unstall.wire.json import Json
 
@@ -111,7 +111,9 @@ class Output:
 
 def is_blank(item: Json) -> bool:
     parts = item.get("content") or ()
-    return item["type"] == "message" and all("text" in part and not part["text"].strip() for part in parts)
+    return item["type"] == "message" and all(
+        part.get("text") is not None and not part["text"].strip() for part in parts
+    )
 
 
 def _without_thought(holder: Json) -> Json:

@@ -2,18 +2,25 @@
 
 from typing import Any
 
-from unstall.apis.responses import items
+from unstall.apis.responses import items, shapes
 from unstall.apis.responses.items import Item, Items
-from unstall.core.reading import HOLD, NEUTRAL, START, THOUGHT, Call, Reading
-from unstall.wire.json import Json, dig
+from unstall.core.reader import HOLD, NEUTRAL, START, THOUGHT, Call, Reader
+from unstall.wire.json import Json, checked, dig
 
 # Events under `response.` that carry no output. Any other that we do not know is output.
 _METADATA = frozenset({"response.metadata", "response.keep_alive"})
 # Where the calls that a client runs keep their arguments, by the type of the item.
 _ARGUMENTS = ("arguments", "action", "actions", "operation")
+_SHAPES: dict[str, type[shapes.Event]] = {
+    **dict.fromkeys(items.DELTAS, shapes.DeltaEvent),
+    **dict.fromkeys(items.TEXT_DONE, shapes.TextEvent),
+    **dict.fromkeys(items.PART_EVENTS, shapes.PartEvent),
+    **dict.fromkeys((items.ITEM_ADDED, items.ITEM_DONE), shapes.ItemEvent),
+    **dict.fromkeys(items.OPENING | items.TERMINAL, shapes.ResponseEvent),
+}
 
 
-class ResponsesReading(Reading):
+class ResponsesReader(Reader):
     INPUT_TOKENS = "input_tokens"
     OUTPUT_TOKENS = "output_tokens"
 
@@ -31,14 +38,15 @@ class ResponsesReading(Reading):
         thoughts = [item.text("content") or item.text("summary") for item in self.items if item.type == "reasoning"]
         return "\n\n".join(filter(None, [*thoughts, super().reasoning()]))
 
-    def _body(self, data: Json) -> None:
-        self._terminal(data, None)
+    def _body(self, data: Any) -> None:
+        self._terminal(checked(data, shapes.Response), None)
 
     def _event(self, data: Json) -> int:
         kind = data.get("type") or ""
+        checked(data, _SHAPES.get(str(kind), shapes.Event))
         self.events += 1
         if kind == "error" or data.get("error"):
-            self.trouble = "error"
+            self.problem = "error"
         elif kind in items.OPENING:
             if not self.opening:
                 self.opening, self.stored = data["response"], data["response"].get("store")
@@ -79,7 +87,7 @@ class ResponsesReading(Reading):
         if part == "output_text":
             return self._content(piece)
         if part == "refusal":
-            self.trouble = "refusal"
+            self.problem = "refusal"
         else:
             self.output = self.output or ("other_output" if part else "tool_call")
         return HOLD
@@ -119,24 +127,24 @@ class ResponsesReading(Reading):
         status = response.get("status") or status
         reason = dig(response, "incomplete_details", "reason")
         if status == "failed" or response.get("error"):
-            self.trouble = "error"
+            self.problem = "error"
         elif status == "completed":
             self._end("stop")
             if response.get("end_turn") is False and not self.output:
-                self.trouble = "end_turn"
+                self.problem = "end_turn"
         elif status == "incomplete" and reason == "max_output_tokens":
             self._end("cap")
         elif status in ("queued", "in_progress"):
-            self.trouble = "background"
+            self.problem = "background"
         else:
-            self.trouble = "filter" if reason == "content_filter" else "unknown_finish"
+            self.problem = "filter" if reason == "content_filter" else "unknown_finish"
 
 
 def call_of(item: Any) -> Call | None:
     """The call that an item asks the client to run. A hosted tool's has no `call_id`."""
     kind = str(item.get("type"))
     if kind == "custom_tool_call":
-        return Call(item.get("name") or "", item.get("input") or "", is_json=False)
+        return Call(str(item.get("name") or ""), str(item.get("input") or ""), is_json=False)
     if kind == "function_call" or (kind.endswith("_call") and item.get("call_id")):
         name = item.get("name") if kind == "function_call" else kind.removesuffix("_call")
         return Call.of(name, next((item[key] for key in _ARGUMENTS if key in item), None))

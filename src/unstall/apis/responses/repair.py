@@ -2,17 +2,19 @@
 
 import re
 
-from unstall.wire.json import Json, dig
+from unstall.apis.responses import shapes
+from unstall.wire.json import Json, checked, dig, dumps, loads
 
 _COMPLAINT = re.compile(r"reasoning\W* was provided without its required following item")
 
 
-def repaired(body: Json, error: Json) -> Json | None:
+def repaired(request: bytes, error: bytes) -> bytes | None:
     """The request without the reasoning items that `error` is about; None when it is about something else."""
-    message = dig(error, "error", "message")
+    message = dig(loads(error), "error", "message")
     if not isinstance(message, str) or not _COMPLAINT.search(message):
         return None
-    items: list[Json] = body["input"]
+    body = checked(loads(request), shapes.Request)
+    items: list[Json] = body["input"] if isinstance(body.get("input"), list) else []
     named = set(re.findall(r"[\w-]+", message))
     thoughts = {at for at, item in enumerate(items) if item.get("type") == "reasoning" or _refers_to_reasoning(item)}
     orphans = {at for at in thoughts if at + 1 in thoughts or at + 1 == len(items) or not _is_output(items[at + 1])}
@@ -21,7 +23,8 @@ def repaired(body: Json, error: Json) -> Json | None:
         # also makes this repair the last. With them go the ids of what followed, which would demand them back.
         orphans = thoughts
         items = [_without_id(item) if _is_output(item) else item for item in items]
-    return {**body, "input": [item for at, item in enumerate(items) if at not in orphans]} if orphans else None
+    kept = [item for at, item in enumerate(items) if at not in orphans]
+    return dumps({**body, "input": kept}) if orphans else None
 
 
 def _refers_to_reasoning(item: Json) -> bool:

@@ -1,22 +1,40 @@
 """A Responses request, and the retries built from it."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from unstall.apis.responses import shapes
 from unstall.apis.responses.items import part_of
 from unstall.apis.responses.read import call_of
-from unstall.core.reading import Call
-from unstall.core.request import Request
+from unstall.core.reader import Call, Reader
+from unstall.core.request import Exchanges, Request, Summary
 from unstall.wire.json import Json, dig
 
 
+class ResponsesSummary(Summary):
+    MAY_BE_STORED: ClassVar[bool] = True
+    store: bool | None = None
+    previous_response_id: str | None = None
+    background: bool | None = None
+    conversation: Any = None
+
+    @property
+    def may_be_retried(self) -> bool:
+        return not (self.background or self.conversation)
+
+    def is_stored(self, reply: Reader) -> bool:
+        if self.store is False or reply.stored is False:
+            return False
+        return bool(reply.stored or self.store or self.previous_response_id)
+
+
 class ResponsesRequest(Request):
+    SHAPE = shapes.Request
     HISTORY = "input"
     CAP_FIELDS = ("max_output_tokens",)
     NO_FORMAT: ClassVar[Json] = {"text": {"format": None}}
 
-    def __init__(self, raw: bytes) -> None:
-        super().__init__(raw)
-        body, items = self.body, _items(self._history)
+    def _read(self, body: Json, history: Any) -> None:
+        items = _items(history)
         # Codex declares some tools in input items.
         tools = [tool for holder in (body, *items) for tool in holder.get("tools") or ()]
         choice = body.get("tool_choice")
@@ -30,20 +48,20 @@ class ResponsesRequest(Request):
         self._set_format(dig(body, "text", "format", "type"), dig(body, "text", "format", "schema"))
         self.used_tools = {call.name for item in items if (call := call_of(item))}
         self.after_tool = bool(items) and _is_result(items[-1])
-        self.last_round = _last_round(items)
+        self.last_round, self.previous_id = _last_round(items), body.get("previous_response_id")
         self.exemption = _exemption(body, items) or self.exemption
 
     def effort(self, level: str) -> Json:
         return {"reasoning": {"effort": level, "enabled": None, "max_tokens": None}}
 
-    def continued(self, exchanges: list[tuple[str, str]]) -> Json:
-        history = self._take_history()
+    def continued(self, exchanges: Exchanges) -> Json:
+        history = self._history()
         for said, answer in exchanges:
             assistant = {"type": "message", "role": "assistant", "content": [part_of("output_text", said)]}
             history = [*_items(history), assistant, _user(answer)]
         return dict(self.body) if history is None else {**self.body, "input": history}
 
-    def thinking(self, exchanges: list[tuple[str, str]], reasoning: str) -> Json:
+    def thinking(self, exchanges: Exchanges, reasoning: str) -> Json:
         body = self.continued(exchanges)
         thought = {"type": "reasoning", "summary": [], "content": [part_of("reasoning_text", reasoning)]}
         return {**body, "input": [*_items(body.get("input")), thought]}

@@ -6,26 +6,24 @@ keeps attempt 1's id; any other takes the winner's, so that `previous_response_i
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from unstall.apis.responses import items
 from unstall.apis.responses.items import Item
 from unstall.apis.responses.output import Output, is_blank
-from unstall.apis.responses.read import ResponsesReading
+from unstall.apis.responses.read import ResponsesReader
 from unstall.core.splice import Splice
 from unstall.wire import sse
 from unstall.wire.json import Json
 
 # What a response repeats of its request, and a retry may have changed.
-_ECHOED = ("instructions", "reasoning", "max_output_tokens")
+_ECHOED = ("instructions", "reasoning", "max_output_tokens", "text")
 
 
-class ResponsesSplice(Splice):
-    _output: Output  # From `begin` on.
+class ResponsesSplice(Splice[ResponsesReader]):
+    _output: Output  # From `open` on.
 
-    def __init__(self, first: ResponsesReading, held: list[bytes], teed: bool) -> None:
-        super().__init__(held, teed)
-        self._first = first
+    def __init__(self, first: ResponsesReader, held: list[bytes], teed: bool) -> None:
+        super().__init__(first, held, teed)
         self._unseen = [data for raw in held if (data := sse.payload(raw)) and "type" in data] if teed else []
         announced = [item for item in first.items if item.announced] if teed else []
         self._shown = announced[: len(announced) - sum(data["type"] == items.ITEM_ADDED for data in self._unseen)]
@@ -36,15 +34,15 @@ class ResponsesSplice(Splice):
         self._trailer = b""
 
     def keep_alive(self) -> bytes:
-        if not (self.teed and self._first.opening):
+        if not (self.teed and self.first.opening):
             return sse.KEEP_ALIVE
         # Codex's idle timer ignores comments, and Node's helper takes this `output` for everything so far.
-        response = {**self._first.opening, "status": "in_progress", "output": [item.whole() for item in self._shown]}
+        response = {**self.first.opening, "status": "in_progress", "output": [item.whole() for item in self._shown]}
         return self._emit([{"type": "response.in_progress", "response": response}])
 
-    def begin(self, winner: Any) -> bytes:
+    def open(self, winner: ResponsesReader) -> bytes:
         earlier = [item.whole() for item in self._shown]
-        inline = bool(self._first.inline.closer) and any(item.type == "message" for item in self._shown)
+        inline = bool(self.first.inline.closer) and any(item.type == "message" for item in self._shown)
         self._output = Output(earlier, winner.items, nudged=self.nudged, drop_inline=inline, echoes=self.echoes)
         return self._emit(self._close_first(earlier, inline))
 
@@ -87,18 +85,18 @@ class ResponsesSplice(Splice):
                 events[position] = self._emit([data])
         return b"".join(events)
 
-    def fail(self, problem: Json, report: Json) -> bytes:
+    def fail(self, error: Json, report: Json) -> bytes:
         # Of all codes, this is the one that every client shows and none retries.
-        error = {**problem, "code": "invalid_prompt"}
+        error = {**error, "code": "invalid_prompt"}
         response = {
-            **self._restored(self._first.response),
+            **self._restored(self.first.response),
             "status": "failed",
             "error": {"code": error["code"], "message": error["message"]},
             "incomplete_details": None,
             "output": [item.whole() for item in self._shown],
             "unstall": report,
         }
-        events = [] if self.teed else [{"type": "response.created", "response": self._first.opening}]
+        events = [] if self.teed else [{"type": "response.created", "response": self.first.opening}]
         events += [{**error, "type": "error", "error": error}, {"type": "response.failed", "response": response}]
         return self._emit(events)
 
@@ -110,7 +108,7 @@ class ResponsesSplice(Splice):
         return b"".join(out)
 
     def _restored(self, response: Json) -> Json:
-        first = {**self._first.response, **self._first.opening}
+        first = {**self.first.response, **self.first.opening}
         kept = (*_ECHOED, "id", "created_at") if self.teed else _ECHOED
         own = {key: value for key, value in response.items() if key not in _ECHOED}
         return own | {key: first[key] for key in kept if key in first}
@@ -118,7 +116,7 @@ class ResponsesSplice(Splice):
     def _close_first(self, output: list[Json], inline: bool) -> Iterator[Json]:
         shown, still_open = set(self._shown), {item for item in self._shown if not item.closed}
         for data in self._unseen:
-            item = self._first.items.about(data)
+            item = self.first.items.about(data)
             if item is None or item not in shown:
                 continue
             if data["type"] == items.ITEM_DONE:
@@ -135,7 +133,7 @@ class ResponsesSplice(Splice):
                 yield {"type": items.ITEM_DONE, "output_index": index, "item": whole}
 
     def _close_inline(self, item: Item, whole: Json, index: int) -> Iterator[Json]:
-        closer = self._first.inline.closer if self._first.inline.inside else ""
+        closer = self.first.inline.closer if self.first.inline.inside else ""
         part = items.part_of("output_text", item.text("content") + closer)
         whole.update(status="completed", content=[part])
         place = {"item_id": item.name, "output_index": index, "content_index": 0}

@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager
 
 import httpx
 
-from unstall.commands.client import APIS, Api, Reply, error_in
+from unstall.commands.client import APIS, ODD_REPLY, Api, Reply, error_in
 from unstall.commands.doctor import report, trials
 from unstall.commands.doctor.relay import Relay
 from unstall.commands.doctor.trials import MOST_RETRIES, Task, Trial
@@ -21,7 +21,7 @@ from unstall.core.policy import Policy
 from unstall.core.values import bare
 from unstall.proxy.app import App
 from unstall.proxy.server import ProxyServer
-from unstall.wire.json import MALFORMED, Json, dumps, merge
+from unstall.wire.json import Json, dumps, merge
 
 _LEAST_CAP = 65  # The proxy takes a smaller cap for a probe, and leaves the turn alone.
 _AT_ONCE = 4
@@ -106,7 +106,7 @@ class Visit:
         self._check_key(response)
         try:
             names = [str(each["id"]) for each in response.json()["data"]]
-        except MALFORMED:
+        except ODD_REPLY:
             raise UsageError(f"no list of models ({self._said(response)}); check --upstream, or give --model") from None
         if len(names) != 1:
             raise UsageError(f"give --model; the upstream has {len(names)}: {', '.join(map(ascii, names[:8]))}")
@@ -184,7 +184,7 @@ class Visit:
 
     def _said(self, response: httpx.Response, error: str = "") -> str:
         """A response's status and error on one short line, without the key."""
-        with contextlib.suppress(*MALFORMED):
+        with contextlib.suppress(*ODD_REPLY):
             error = error_in(response.json())
         words = "".join(filter(str.isprintable, " ".join(error.replace(self._key or "\0", "...").split())))[:140]
         if words.startswith("unstall: "):

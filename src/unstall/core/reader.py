@@ -1,11 +1,11 @@
-"""What one attempt has shown so far, in terms that both APIs share, and whether that is a stall."""
+"""What one attempt has shown so far, in terms that all APIs share, and whether that is a stall."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Final, Literal, NamedTuple
 
 from unstall.core.think import InlineThought
 from unstall.wire import sse
-from unstall.wire.json import MALFORMED, Json, Text, dig, dumps, loads, overhead
+from unstall.wire.json import UNREADABLE, Json, Text, dig, dumps, loads, overhead
 
 Cause = Literal["stop", "cap"]
 
@@ -30,13 +30,13 @@ class Call(NamedTuple):
         return cls(str(name or ""), arguments or "")
 
 
-class Reading(ABC):
+class Reader(ABC):
     INPUT_TOKENS: ClassVar[str]
     OUTPUT_TOKENS: ClassVar[str]
 
     def __init__(self) -> None:
         self.output: Literal["text", "tool_call", "other_output"] | None = None
-        self.trouble: str | None = None  # Why this is neither an answer nor a stall: a refusal, an error, ...
+        self.problem: str | None = None  # Why this is neither an answer nor a stall: a refusal, an error, ...
         self.ending: Literal["stop", "cap", "missing_call"] | None = None
         self.done = False  # The last event that means anything has come.
         self.thought = False  # There was a sign of reasoning.
@@ -50,10 +50,11 @@ class Reading(ABC):
         self._reasoning = Text()
 
     @abstractmethod
-    def _event(self, data: Json) -> int: ...
+    def _event(self, data: Json) -> int:
+        """Read an event and return its kind. Like `_body`, it first checks the shape of what it is given."""
 
     @abstractmethod
-    def _body(self, data: Json) -> None: ...
+    def _body(self, data: Any) -> None: ...
 
     @abstractmethod
     def calls(self) -> list[Call]: ...
@@ -71,9 +72,9 @@ class Reading(ABC):
             if self._keeps or self.ending:  # A splice keeps whatever follows the ending.
                 self._keeps = False
                 self.size += len(raw) + overhead(raw)
-        except MALFORMED:
-            self.trouble = "unreadable"
-        if self.output or self.trouble:
+        except UNREADABLE:
+            self.problem = "unreadable"
+        if self.output or self.problem:
             return COMMIT
         return HOLD if self.ending else kind
 
@@ -81,8 +82,13 @@ class Reading(ABC):
         """Read a reply that is not streamed."""
         try:
             self._body(loads(raw))
-        except MALFORMED:
-            self.trouble = "unreadable"
+        except UNREADABLE:
+            self.problem = "unreadable"
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it has ended properly with nothing visible."""
+        return bool(self.ending) and not (self.output or self.problem)
 
     def reasoning(self) -> str:
         return str(self._reasoning)

@@ -1,0 +1,79 @@
+"""What a turn has for its client, until it is given out as commands."""
+
+from collections.abc import Callable
+
+from unstall.core.commands import Abort, Ask, Command, Fetch, Pause, Relay, Start, Write
+from unstall.core.headers import OUTCOME_HEADERS, Headers, ReplyHead, without_body_headers
+from unstall.core.outcome import Outcome
+
+
+class Outbox:
+    """The status and the headers leave with the first bytes, so that they can tell of all that is known by then."""
+
+    def __init__(self) -> None:
+        self.crashes: list[Command] = []
+        self.started = False  # The status and the headers have left.
+        self.wrote = False  # The latest commands had something for the client.
+        self._data = b""
+        self._starts = self._ends = False
+        self._refusal: tuple[int, Headers] | None = None
+        self._then: Command | None = None
+
+    def start(self) -> None:
+        self._starts = True
+
+    def write(self, data: bytes) -> None:
+        self._data += data
+
+    def refuse(self, status: int, *headers: tuple[bytes, bytes]) -> None:
+        """The reply is an error of ours in JSON, and has none of attempt 1's headers."""
+        self._refusal = (status, [*headers])
+
+    def then(self, command: Ask | Fetch | Pause) -> None:
+        self._then = command
+
+    def end(self, data: bytes, then: Relay | Abort | None) -> None:
+        self._data += data
+        self._starts, self._ends, self._then = True, then is None, then
+
+    def drain(self, first: ReplyHead, outcome: Callable[[], Outcome]) -> list[Command]:
+        commands, data, self.crashes, self._data = self.crashes, self._data, [], b""
+        self.wrote = bool(data)
+        if not self.started and (data or self._starts):
+            self.started = True
+            length = len(data) if self._ends else None
+            if self._refusal:
+                commands.append(own_start(*self._refusal, outcome(), len(data)))
+            else:
+                commands.append(_start(first, outcome(), length))
+        if data or self._ends:
+            commands.append(Write(data, self._ends))
+        if self._then is not None:
+            commands.append(self._then)
+            self._then = None
+        return commands
+
+
+def own_start(status: int, headers: Headers, outcome: Outcome | None, length: int) -> Start:
+    """The start of an error of ours."""
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % length), *headers]
+    return Start(status, headers + _describing(outcome) if outcome else headers)
+
+
+def _start(first: ReplyHead, outcome: Outcome, length: int | None) -> Start:
+    """Attempt 1's status and headers, for a reply of `length` bytes if that is known."""
+    headers, rewritten = first.headers, outcome.recovery_seconds is not None
+    if rewritten or outcome.result == "cancelled":  # The body is, or may yet become, another than they describe.
+        headers = without_body_headers(headers) if rewritten else headers
+        headers = [pair for pair in headers if pair[0] != b"content-length" and pair[0] not in OUTCOME_HEADERS]
+        if length is not None:
+            headers.append((b"content-length", b"%d" % length))
+    elif OUTCOME_HEADERS[0] in first.fields:
+        return Start(first.status, headers)  # An unstall further up knows more of this turn than we do.
+    return Start(first.status, headers + _describing(outcome))
+
+
+def _describing(outcome: Outcome) -> Headers:
+    if outcome.result == "cancelled":  # Nothing is settled yet.
+        return []
+    return [(OUTCOME_HEADERS[0], b"%d" % outcome.attempts), (OUTCOME_HEADERS[1], outcome.result.encode())]

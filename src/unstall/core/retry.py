@@ -1,0 +1,45 @@
+"""The request that carries out a plan."""
+
+from unstall.core import nudge
+from unstall.core.plan import Plan
+from unstall.wire.json import Json, merge
+
+
+def render(plan: Plan) -> Json:
+    request, step = plan.request, plan.step
+    exchanges = [] if step in ("resend", "prefill", "resume") else [_nudge(plan)]
+    if plan.correction:
+        exchanges.append(plan.correction)
+    if plan.echoes and plan.server:
+        body = request.thinking(exchanges, plan.carry.text)
+    elif plan.echoes:
+        body = request.prefilled(exchanges, plan.carry.text, plain=plan.patch is None)
+    elif plan.as_instruction and exchanges:
+        body = request.instructed([ours for _, ours in exchanges])
+    else:
+        body = request.continued(exchanges)
+    if step == "draft":
+        body = merge(body, request.NO_FORMAT)
+    if plan.behind_litellm:  # Its cache takes no notice of headers, and other upstreams refuse this field.
+        body = merge(body, {"cache": {"no-cache": True}})
+    return merge(body, plan.patch or {})
+
+
+def _nudge(plan: Plan) -> tuple[str, str]:
+    """What the assistant is to have said, and what the user answers."""
+    text, carried = _wording(plan) if plan.policy.nudge is None else plan.policy.nudge, plan.carry.text
+    if carried and plan.policy.carry_in == "user":
+        return nudge.PLACEHOLDER, text + nudge.CARRIED_IN_USER + carried
+    return carried or nudge.PLACEHOLDER, text
+
+
+def _wording(plan: Plan) -> str:
+    request = plan.request
+    if plan.step == "draft":
+        return nudge.DRAFT
+    if request.tool_names:
+        text = nudge.AFTER_TOOL * request.after_tool + nudge.NEXT_STEP + nudge.WITH_TOOLS
+        return text + nudge.MAY_BE_SILENT * plan.offers_silence
+    if plan.as_instruction:
+        return nudge.NUDGE_AS_INSTRUCTION
+    return nudge.NUDGE if plan.carry.text or request.schema is not None else nudge.FROM_SCRATCH
