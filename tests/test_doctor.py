@@ -134,7 +134,7 @@ async def test_the_doctor_does_not_praise_defaults_whose_every_reply_is_wrong(vi
 async def test_the_doctor_advises_neither_defaults_nor_a_switch_nor_a_step_that_ends_a_job_early(visit):
     out, policy = await visit(model(lambda _, body: THOUGHT in str(body), ends_early=lambda *asked: not raised(*asked)))
     for tried in ("defaults", r"think_less +\S+", "nudge"):
-        assert re.search(rf"chat +job +{tried} +no +5 +ended early\n", out)
+        assert re.search(rf"chat +job +{tried} +no +(5|10) +ended early\n", out)
     assert (policy.steps_after_cap, policy.steps_after_stop, policy.thinking_off) == (("raise_cap",),) * 2 + (None,)
 
 

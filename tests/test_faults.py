@@ -8,13 +8,13 @@ import tracemalloc
 
 import httpx
 import pytest
-from unstall.proxy.failure import Failure
 
 from tests.harness.proxy import until
 from tests.harness.upstream import CUT, refusal
 from tests.harness.wires import CHAT, CHAT_JSON
 from tests.stress import MB, faults
 from unstall.core.carry import Carry
+from unstall.core.commands import Failure
 from unstall.core.watch import FirstAttempt
 from unstall.proxy.downstream import Downstream
 from unstall.proxy.response import Response

@@ -138,12 +138,12 @@ async def test_a_written_call_is_a_repeat_unless_an_argument_differs(upstream, s
     ],
 )
 async def test_a_thought_without_its_opening_tag_is_not_shown(wire, upstream, proxy, asked, reasoning, text, shown):
-    upstream.script(wire.reply("Hm."), wire.reply(reasoning, text))
+    upstream.script(wire.reply("Hm.", cut=not asked), wire.reply(reasoning, text))
     assert wire.read(await proxy.ask(wire, wire.request(**asked))).text == shown
 
 
 async def test_a_retry_that_is_only_such_a_thought_has_stalled(wire, upstream, proxy):
-    upstream.script(wire.reply("Hm."), wire.reply(text="Let me see.</think>"), wire.reply(text="42"))
+    upstream.script(wire.reply("Hm.", cut=True), wire.reply(text="Let me see.</think>"), wire.reply(text="42"))
     assert wire.read(await proxy.ask(wire)).text == "42"
 
 

@@ -199,7 +199,7 @@ def has_format(body):
     return "response_format" in body or "format" in body.get("text", {})
 
 
-@pytest.mark.parametrize("draft", ["So it is 42.", '{"a": 41}', "77", "One"])
+@pytest.mark.parametrize("draft", ["So it is 42.", 'So {"a": 41}', "77", "One"])
 @pytest.mark.parametrize("cut", [True, False])
 async def test_structured_output_is_worked_out_in_a_draft_that_is_never_shown(wire, upstream, proxy, draft, cut):
     upstream.script(
@@ -244,7 +244,7 @@ async def test_a_draft_that_lost_its_carry_is_a_nudge_with_the_format(upstream, 
 
 
 async def test_a_draft_is_not_shown_even_when_nothing_better_comes(wire, upstream, proxy):
-    upstream.script(wire.reply("Hm.", cut=True), wire.reply(text='{"DRAFT": 1}'), refusal(status=500))
+    upstream.script(wire.reply("Hm.", cut=True), wire.reply(text='So {"DRAFT": 1}'), refusal(status=500))
     response = await proxy.ask(wire, wire.request(schema=OBJECT))
     assert (wire.read(response).unstall["outcome"], "DRAFT" in response.text) == ("failed", False)
 

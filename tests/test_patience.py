@@ -80,7 +80,7 @@ async def test_at_the_end_of_the_grace_a_turn_gets_our_error_or_its_own_stall(up
         assert await process.wait() == 0
 
 
-@pytest.mark.parametrize("tools", [{}, {"tools": [{"type": "function", "function": {"name": "f"}}]}], ids=len)
+@pytest.mark.parametrize("tools", [{}, {"tools": ["f"]}], ids=len)
 async def test_a_long_held_retry_is_released_over_many_turns_of_the_loop(upstream, proxy, monkeypatch, tools):
     thoughts = b"".join(event(chunk(reasoning_content=f"{n} ")) for n in range(20_000))
     upstream.script(CHAT.reply("Hm."), stream(thoughts, chunk(content="42"), chunk("stop"), DONE))

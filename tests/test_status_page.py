@@ -1,3 +1,4 @@
+import gc
 import json
 import tracemalloc
 
@@ -214,12 +215,13 @@ def test_the_chart_puts_each_turn_in_its_period_and_widens_with_the_uptime():
 
 
 def test_memory_and_the_page_stop_growing():
-    past = Past()
+    past, bills = Past(), (Bill(), Bill("nudge"))
 
     def a_day():
         for _ in range(MINUTES):
             past.now += 60
-            past.add("recovered", bills=(Bill(), Bill("nudge")))
+            past.add("recovered", bills=bills)
+        gc.collect()  # It also empties the lists of freed tuples.
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

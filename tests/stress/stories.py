@@ -69,9 +69,11 @@ def error_status(turn, rng):
 
 
 def stall(turn, rng):
-    turn.ask(turn.model, tools=rng.choice([(), ["run"]]))
-    second = rng.choice([[], [], [turn.stall()], [refusal(turn.mark)]])
-    turn.replies = [turn.stall(cut=rng.random() < 0.5), *second, turn.success()]
+    tools = rng.choice([(), ["run"]])
+    turn.ask(turn.model, tools=tools)
+    cut = not tools and rng.random() < 0.5  # With tools, text after a spent cap could end the job, and is withheld.
+    second = rng.choice([[], [], [turn.stall()] * (not tools), [refusal(f"{turn.mark}: no such effort")] * cut])
+    turn.replies = [turn.stall(cut=cut), *second, turn.success()]
     turn.ending = "recovered"
 
 

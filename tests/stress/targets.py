@@ -77,14 +77,14 @@ def turn(data):
         assert run.got.headers.get(b"content-length", b"%d" % len(run.got.content)) == b"%d" % len(run.got.content)
         script = script[run.outcome.repaired :]
         (_retried if run.outcome.recovery_seconds is not None else _untouched)(case, script, run.got, run.outcome)
-    return run.outcome.result
+    return run.outcome and run.outcome.result
 
 
 def _untouched(case, script, got, outcome):
     (only,) = script
     content = got.content.replace(sse.KEEP_ALIVE, b"")
     if only.breaks:
-        assert not got.whole and only.reply.body.startswith(content)
+        assert got.status_code == 502 if got.whole else only.reply.body.startswith(content)
     else:
         assert (got.status_code, got.whole, content) == (only.reply.status, True, only.reply.body)
 

@@ -6,7 +6,7 @@ from unstall.wire.json import Json
 
 def error_body(failure: Failure) -> Json:
     kind = "invalid_request_error" if failure.status < 500 else "upstream_error"
-    return {"error": {"message": f"unstall: {failure}", "type": kind, "param": None, "code": failure.code}}
+    return {"error": {"message": failure.message, "type": kind, "param": None, "code": failure.code}}
 
 
 def is_anthropic(block: Json) -> bool:

@@ -13,6 +13,7 @@ class Failure(Exception):
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         self.status, self.code = status, code
+        self.message = message if "unstall" in message else f"unstall: {message}"
 
 
 class Signal(Enum):

@@ -20,9 +20,13 @@ def has_stray_thought(text: str) -> bool:
     return closer is not None and not _OPENER.search(text, 0, closer.start())
 
 
-def may_be_thought(first: Reader, retry: Reader) -> bool:
-    """Whether the text that a retry has begun could still end in a closing tag, so that it cannot be streamed."""
-    return retry.text.lstrip().startswith(b"<") or (bool(first.reasoning()) and not retry.thought)
+def may_be_thought(first: Reader, retry: Reader, thinks_less: bool) -> bool:
+    """Whether the text that a retry has begun could still end in a closing tag, so that it cannot be streamed.
+
+    A server that is told not to think stops looking for the tag, but its model may think all the same.
+    """
+    unparsed = thinks_less and bool(first.reasoning()) and not retry.thought
+    return unparsed or retry.text.lstrip().startswith(b"<") or has_stray_thought(str(retry.text))
 
 
 def after_thought(text: str) -> str:

@@ -54,13 +54,13 @@ class Splice[R: Reader](ABC):
         self.nudged, self.echoes = nudged, echoes
         return self.open(winner)
 
-    def take_events(self, winner: Attempt, *, comments: bool) -> bytes:
-        """Splice the oldest of the winner's held events. `comments` keeps the upstream's own keep-alives."""
+    def take_events(self, winner: Attempt) -> bytes:
+        """Splice the oldest of the winner's held events."""
         out = []
         for _ in range(min(len(winner.held), _EVENTS_AT_ONCE) if winner.streamed else 0):
             if (data := sse.payload(raw := winner.take(1))) is not None:
                 out.append(self.event(data))
-            elif comments and raw.lstrip().startswith(b":"):
+            elif not winner.finished and raw.lstrip().startswith(b":"):  # The upstream's own keep-alive.
                 out.append(sse.KEEP_ALIVE)
         return b"".join(out)
 

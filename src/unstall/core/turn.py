@@ -255,8 +255,10 @@ class Turn:
             if attempt.read_next() == COMMIT and not commits:
                 if reader.problem:
                     return self._give_up("failed", reader.problem)
-                if self._may_commit_early and reader.output == "text":
-                    commits = self._may_commit_early = not scrub.may_be_thought(self._first.reader, reader)
+                commits = self._may_commit_early and reader.output == "text"
+        if commits and self._state is State.RETRYING:
+            thinks_less = self._plan.step == "think_less"
+            commits = self._may_commit_early = not scrub.may_be_thought(self._first.reader, reader, thinks_less)
         if commits:
             self._pass_on()
 
@@ -280,7 +282,7 @@ class Turn:
         if self._state is State.RETRYING:
             self._settle("recovered")
             data = splice.begin(reader, nudged=self._plan.nudged, echoes=self._plan.echoes)
-        data += splice.take_events(attempt, comments=self._state is State.SPLICING)
+        data += splice.take_events(attempt)
         backlog = attempt.streamed and attempt.held
         if attempt.finished and not backlog:
             unfinished = not (reader.ending or reader.problem)  # Clients take a stream that just stops for whole.
