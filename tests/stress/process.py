@@ -26,7 +26,8 @@ class Served:
 
     def complaints(self):
         """Whatever it has written besides its ordinary lines."""
-        ordinary = re.compile('"event":"(listening|turn|draining)"')
+        # The last is the server's word on a request that it refuses, such as one with an endless header.
+        ordinary = re.compile('"event":"(listening|turn|draining)"|"Invalid HTTP request received')
         return [f"the proxy logged {line}" for line in self._log.read_text().splitlines() if not ordinary.search(line)]
 
     def megabytes(self, field="VmRSS"):
