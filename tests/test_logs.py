@@ -55,7 +55,7 @@ async def test_no_mark_reaches_a_log_a_metric_the_status_page_or_an_error_of_our
         httpx.AsyncClient(base_url=url, trust_env=False, timeout=30, **secrets) as http,
     ):
         for wire in WIRES:
-            stall = wire.reply("MARK")
+            stall = wire.reply("MARK.")
             for script in (
                 [stall, wire.reply("MARK", "MARK")],
                 [stall, wire.reply(calls=[("MARK", "MARK")]), stall],

@@ -44,7 +44,7 @@ class Turn:
         return " ".join(f"{kind}{n}-{self.mark}" for n in range(count))
 
     def stall(self, **options):
-        return self.wire.reply(self.words("thought", 6), id=f"stall-{self.mark}", **options)
+        return self.wire.reply(self.words("thought", 6) + ".", id=f"stall-{self.mark}", **options)
 
     def success(self):
         return self.wire.reply(self.words("idea", 4), self.answer, id=f"success-{self.mark}")
