@@ -90,6 +90,27 @@ async def test_the_stall_is_passed_rather_than_a_likely_false_claim(wire, upstre
     assert (seen.text, seen.cut, seen.unstall["reason"]) == ("", True, "early_end")
 
 
+TEST, EDIT = ("bash", '{"cmd": "make test"}'), ("edit", '{"path": "a"}')
+
+
+@pytest.mark.parametrize(
+    ("ran", "again", "passes"),
+    [
+        ([REFUND, GET], REFUND, False),
+        ([TEST, ("bash", '{"cmd": "ls"}')], TEST, False),
+        ([TEST, ("read", "{}")], TEST, False),
+        ([TEST, EDIT], TEST, True),
+        ([EDIT, TEST], EDIT, False),
+    ],
+)
+async def test_no_call_of_the_job_runs_again_but_a_command_after_an_edit(wire, upstream, serve, ran, again, passes):
+    request, history = wire.request(tools=[again[0]]), "messages" if wire.api == "chat" else "input"
+    for call in ran:
+        request[history] += wire.request(ran=[call])[history][1:]
+    upstream.script(wire.reply("Hm."), wire.reply(calls=[again]))
+    assert wire.read(await (await serve(max_retries=1)).ask(wire, request)).calls == [again] * passes
+
+
 async def test_a_model_that_meant_to_call_cannot_then_claim_that_it_has(wire, upstream, proxy):
     upstream.script(wire.reply("Hm."), wire.reply(text="refund(id=1234)"), wire.reply(text="Refunded."))
     seen = wire.read(await proxy.ask(wire, wire.request(**JOB)))
@@ -166,8 +187,9 @@ async def test_a_meant_silence_is_attempt_1s_own_ending_and_no_failure(wire, ups
     assert 'reason="meant_silence"} 1' in (await proxy.http.get("/metrics")).text
 
 
-async def test_a_prefill_that_speaks_does_not_break_a_meant_silence(wire, upstream, proxy):
-    upstream.script(llama(wire.reply("Say nothing.")), wire.reply(text="I have sent it."), wire.reply(text=WORD))
+@pytest.mark.parametrize("prefill", [{"text": "I have sent it."}, {"calls": [GET]}, {}])
+async def test_a_prefill_does_not_break_a_meant_silence(wire, upstream, proxy, prefill):
+    upstream.script(llama(wire.reply("Say nothing.")), wire.reply(**prefill), wire.reply(text=WORD))
     seen = wire.read(await proxy.ask(wire, wire.request(**JOB)))
     assert (seen.text, seen.unstall["reason"]) == ("", "meant_silence")
 

@@ -24,6 +24,7 @@ _WRITTEN_CALLS = tuple(
     )
 )
 _UNPARSED = object()
+_SHELLS = ("bash", "*shell*", "exec_command")
 _STDIN = "write_stdin"  # Codex polls a process by writing nothing to it.
 
 
@@ -37,17 +38,18 @@ def fault(request: Request, last_round: list[Call] | None, retry: Reader, repeat
         return "bad_arguments"
     if any(not call.name or (call.is_json and not isinstance(_arguments(call), dict)) for call in calls):
         return "bad_arguments"
+    done = None if last_round is None else [*_earlier_calls(request.job_calls, repeatable), *last_round]
     if risky := side_effects(calls, repeatable):
-        if last_round is None:
+        if done is None:
             return "unchecked_call"
-        ran = [(call.name, _arguments(call)) for call in last_round]
+        ran = [(call.name, _arguments(call)) for call in done]
         if any((call.name, _arguments(call)) in ran for call in risky):
             return "repeated_call"
     if request.schema is not None and text and not calls:
         if (value := _parsed(text)) is _UNPARSED or not schema.may_fit(value, request.schema):
             return "bad_format"
     elif written := [call for call in _written_calls(text, request.tool_names) if call.name not in called]:
-        return "repeat_as_text" if any(_may_have_run(c, last_round, repeatable) for c in written) else "call_as_text"
+        return "repeat_as_text" if any(_may_have_run(c, done, repeatable) for c in written) else "call_as_text"
     if request.forced_tool and request.forced_tool not in called:
         return "missing_call"
     if request.forced_tool == "" and not calls and retry.output != "other_output":
@@ -66,11 +68,18 @@ def side_effects(calls: list[Call], repeatable: tuple[str, ...]) -> list[Call]:
     return [call for call in calls if not matches(call.name, repeatable) or _types_into_a_process(call)]
 
 
-def _may_have_run(written: Call, last_round: list[Call] | None, repeatable: tuple[str, ...]) -> bool:
-    """Whether a call that was written as text may repeat a side effect of the last round."""
-    if last_round is None:
+def _earlier_calls(calls: list[Call], repeatable: tuple[str, ...]) -> list[Call]:
+    """The job's side effects. A shell command may run again after another tool has, as tests do after an edit."""
+    calls = side_effects(calls, repeatable)
+    edited = max((place for place, call in enumerate(calls) if not matches(call.name, _SHELLS)), default=0)
+    return [call for place, call in enumerate(calls) if place >= edited or not matches(call.name, _SHELLS)]
+
+
+def _may_have_run(written: Call, done: list[Call] | None, repeatable: tuple[str, ...]) -> bool:
+    """Whether a call that was written as text may repeat a side effect."""
+    if done is None:
         return written.name == _STDIN or not matches(written.name, repeatable)
-    ran = [call for call in side_effects(last_round, repeatable) if call.name == written.name]
+    ran = [call for call in side_effects(done, repeatable) if call.name == written.name]
     return not all(_differs(written.arguments, _arguments(call)) for call in ran)
 
 

@@ -63,6 +63,9 @@ def after_draft(plan: Plan, reader: Reader) -> Plan:
 
 def after_fault(plan: Plan, fault: str, reader: Reader) -> Plan:
     """Repeat the step, and show the model what it wrote."""
+    if plan.echoes and not plan.custom_ladder and fault in ("repeated_call", "repeat_as_text"):
+        # The model has lost its place in the job, which only a nudge can tell it.
+        return _next_step(_following(plan, None))
     wrote = [str(reader.text), *(f"I called {call.name} with {call.arguments}" for call in reader.calls())]
     shown = defused(trimmed("\n".join(wrote), _SHOWN_CHARS)).strip()
     return _following(
@@ -83,7 +86,7 @@ def may_end_early(plan: Plan, reader: Reader) -> bool:
     if plan.wants_call:
         return True
     if plan.unfinished and _is_hasty(plan):
-        return bool(plan.retries_left or set(request.tool_names) - request.used_tools)
+        return bool(plan.retries_left or set(request.tool_names) - {call.name for call in request.job_calls})
     # A prefill cannot offer silence, and a model seldom keeps it unasked.
     return plan.may_be_silent and not plan.offered_silence and plan.retries_left > 0
 

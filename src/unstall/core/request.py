@@ -1,6 +1,7 @@
 """The client's request: the little that every turn needs of it, and what a recovery needs."""
 
 from abc import ABC, abstractmethod
+from itertools import takewhile
 from typing import Any, ClassVar, Self
 
 import msgspec
@@ -47,6 +48,11 @@ class Summary(msgspec.Struct):
         return False
 
 
+def since_user(history: list[Json]) -> list[Json]:
+    """What follows the user's last message."""
+    return list(takewhile(lambda entry: entry.get("role") != "user", reversed(history)))[::-1]
+
+
 class Request(ABC):
     """A parsed request. Its body is never changed: every retry is a new object built from it."""
 
@@ -63,7 +69,7 @@ class Request(ABC):
         self.cap: int | None = next(iter(self.caps.values()), None)
         self.has_tools = False
         self.tool_names: list[str] = []  # Those that the model may call.
-        self.used_tools: set[str] = set()  # Those that the history has a call to.
+        self.job_calls: list[Call] = []  # The model's calls since the user's last message, in order.
         self.forced_tool: str | None = None  # The tool that must be called; empty when any will do.
         self.schema: Json | None = None  # What structured output must follow; None when there is no format.
         self.after_tool = False  # The history ends in a tool result.

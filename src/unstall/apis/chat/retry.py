@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 from unstall.apis.chat import shapes
 from unstall.apis.chat.read import call_of
-from unstall.core.request import Exchanges, Request
+from unstall.core.request import Exchanges, Request, since_user
 from unstall.wire.json import Json, dig
 
 
@@ -35,7 +35,7 @@ class ChatRequest(Request):
         last = said[-1] if said else {}
         calls = last.get("tool_calls") or ([{"function": last["function_call"]}] if last.get("function_call") else [])
         self.last_round = [call_of(call) for call in calls]
-        self.used_tools = {call_of(call).name for message in said for call in message.get("tool_calls") or ()}
+        self.job_calls = [call_of(call) for each in since_user(messages) for call in each.get("tool_calls") or ()]
         self.after_tool = messages[-1].get("role") in ("tool", "function")
         # DeepSeek and Moonshot demand the field on every assistant message; Groq and Mistral refuse it.
         self._wants_reasoning_content = any("reasoning_content" in message for message in said)

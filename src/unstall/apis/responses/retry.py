@@ -6,7 +6,7 @@ from unstall.apis.responses import shapes
 from unstall.apis.responses.items import part_of
 from unstall.apis.responses.read import call_of
 from unstall.core.reader import Call, Reader
-from unstall.core.request import Exchanges, Request, Summary
+from unstall.core.request import Exchanges, Request, Summary, since_user
 from unstall.wire.json import Json, dig
 
 
@@ -46,7 +46,7 @@ class ResponsesRequest(Request):
         if choice == "required" or (isinstance(choice, dict) and choice.get("mode") != "auto"):
             self.forced_tool = dig(choice, "name") if dig(choice, "type") in ("function", "custom") else ""
         self._set_format(dig(body, "text", "format", "type"), dig(body, "text", "format", "schema"))
-        self.used_tools = {call.name for item in items if (call := call_of(item))}
+        self.job_calls = [call for item in since_user(items) if (call := call_of(item))]
         self.after_tool = bool(items) and _is_result(items[-1])
         self.last_round, self.previous_id = _last_round(items), body.get("previous_response_id")
         self.exemption = _exemption(body, items) or self.exemption
