@@ -47,6 +47,7 @@ class Proxies:
             # The user's own variables would override the strategy.
             environment = {k: v for k, v in os.environ.items() if not k.upper().startswith(("UNSTALL_", "FORGE_"))}
             environment |= {"no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1", "PYTHONPATH": str(self.source / "src")}
+            environment["UNSTALL_RETRY_BUDGET"] = "0"  # Or one trial's failure would count against the next.
             if strategy.settings is None:
                 command = [str(FORGE_VENV / "bin" / "python"), "-m", "forge.proxy", "--backend-url", upstream]
                 options, health = ["--backend-timeout", str(self.timeout)], "/forge/health"

@@ -11,7 +11,7 @@ from tests.harness.wires import NUDGES
 from unstall.apis.chat.splice import ChatSplice
 from unstall.apis.responses.splice import ResponsesSplice
 from unstall.core import nudge
-from unstall.core.turn import EXHAUSTED
+from unstall.core.verdict import EXHAUSTED
 
 PATHS = ("direct", "stacked", "litellm", "litellm_bridge")
 OUR_WORDS = (*NUDGES, nudge.PLACEHOLDER, *nudge.CORRECTIONS.values())

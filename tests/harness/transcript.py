@@ -3,6 +3,7 @@
 import json
 
 from unstall.apis import APIS
+from unstall.core.budget import Budget
 from unstall.core.client import ClientRequest
 from unstall.core.commands import Ask, Crash, SetTimer, Signal, Start, Write
 from unstall.core.headers import ReplyHead
@@ -20,15 +21,18 @@ def head_of(reply):
 class Transcript:
     """`send` returns the commands but for timers, which ring when `wait` passes them."""
 
-    def __init__(self, wire, body=None, *, patience=300, max_held_bytes=2**26, max_event_bytes=2**24, **policy):
+    def __init__(
+        self, wire, body=None, *, patience=300, budget=None, max_held_bytes=2**26, max_event_bytes=2**24, **policy
+    ):
         api = next(api for api in APIS if api.name == wire.api)
         body = body if isinstance(body, bytes) else json.dumps(body or wire.request()).encode()
         policy = Policy(**policy)
         self.now, self.timer, self.room = 0.0, None, True
+        self.budget = budget or Budget()
         self.start, self.written, self.asked, self.crashes = None, b"", [], []
         client = ClientRequest(api, body, api.summary.of(body), policy, policy.mode, patience=patience)
         limits = Limits(max_held_bytes, max_event_bytes, keep_alive_seconds=15, fetch_seconds=10)
-        self.turn = Turn(client, limits, lambda: self.now, lambda size: self.room)
+        self.turn = Turn(client, limits, lambda: self.now, lambda size: self.room, lambda: self.budget)
 
     def send(self, *events):
         commands = []

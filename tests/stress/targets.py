@@ -11,7 +11,7 @@ from unstall.apis import APIS
 from unstall.core.carry import Carry
 from unstall.core.ladder import MAX_STEP_DOWNS
 from unstall.core.think import InlineThought
-from unstall.core.turn import EXHAUSTED
+from unstall.core.verdict import EXHAUSTED
 from unstall.wire import sse
 from unstall.wire.json import UNREADABLE, dig, loads
 

@@ -6,6 +6,7 @@ from unstall.wire.json import Json
 
 def error_body(failure: Failure) -> Json:
     kind = "invalid_request_error" if failure.status < 500 else "upstream_error"
+    kind = "rate_limit_error" if failure.status == 429 else kind
     return {"error": {"message": failure.message, "type": kind, "param": None, "code": failure.code}}
 
 

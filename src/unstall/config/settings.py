@@ -5,12 +5,12 @@ import ssl
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
-from unstall.core.policy import Mode, Policy
+from unstall.core.policy import Cause, Mode, Policy
 from unstall.core.values import Count, Seconds, Word, bare, word
 
 _MB = 2**20
@@ -97,7 +97,7 @@ class Settings(Policy, validate_default=True):
             raise ValueError("admin_host needs admin_port")
         policies: dict[str, Policy] = {"": self} | {f" for {glob!r}": self._merged(glob, glob) for glob in self.models}
         for whose, policy in policies.items():
-            steps = (*(policy.steps_after_stop or ()), *(policy.steps_after_cap or ()))
+            steps = [step for cause in get_args(Cause) for step in policy.custom_ladder(cause) or ()]
             if "fallback" in steps and not policy.fallback_model:
                 raise ValueError(f"the step fallback needs fallback_model{whose}")
         return self

@@ -20,7 +20,7 @@ from unstall.core.values import bare, word
 # Kubernetes sets variables like UNSTALL_SERVICE_HOST and UNSTALL_PORT=tcp://... for a Service named unstall.
 _SERVICE_LINK = re.compile(r"(\w+_)?(service_(host|port\w*)|port_\d+_(tcp|udp|sctp)\w*)=|\w+=(tcp|udp|sctp)://")
 # Compose and Helm leave a variable unset by making it empty. Only for these is an empty one a value.
-_LISTS = ("steps_after_stop", "steps_after_cap", "silent_after_tools", "repeatable_tools")
+_LISTS = [name for name in Policy.model_fields if name.startswith("steps_after_") or name.endswith("_tools")]
 
 
 class _Variables(EnvSettingsSource):

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
+from unstall.core import loops
 from unstall.core.headers import ReplyHead
 from unstall.core.reader import Reader
 from unstall.wire import sse
@@ -22,10 +23,11 @@ class Attempt:
         self.head = ReplyHead(0, [])  # Until the headers come.
         self.streamed = False
         self.ended = False  # The upstream has sent all of it.
+        self.broken = False
         self.finished = False  # We read no more of it: it has ended, or only its last event mattered.
         self.held: deque[bytes] = deque()  # Events that were read, or the pieces of a body that is not streamed.
         self.unread: deque[bytes] = deque()
-        self._held_bytes = 0
+        self._held_bytes, self._next_loop_check = 0, loops.CHECK_EVERY
         self._splitter = sse.Splitter()
         self.blank = True  # Nothing but white space has come.
 
@@ -64,11 +66,29 @@ class Attempt:
         """Read what is left: a body that is not streamed, or a last event that lacks its blank line."""
         self.finished = True
         if not self.streamed:
-            if self.head.status == 200:
-                self.reader.body(b"".join(self.held))
+            (self.reader.body if self.head.status == 200 else self.reader.error_body)(b"".join(self.held))
         elif rest := self._splitter.flush():
             self.unread.append(rest)
             self.read_next()
+
+    def has_begun_to_loop(self) -> bool:
+        """Looks only once in a while, so it can be asked often."""
+        if self.reader.size < self._next_loop_check or self.reader.output or self.reader.ending:
+            return False
+        self._next_loop_check = self.reader.size + loops.CHECK_EVERY
+        return self.reader.loops()
+
+    def end_at_cap(self) -> None:
+        """Take no more from the upstream, and end the stream as a spent cap would."""
+        self._splitter = sse.Splitter()
+        self.feed(self.reader.cap_ending())
+        self.ended = True
+        while self.unread:
+            self.read_next()
+
+    def break_off(self) -> None:
+        """The stream has broken, or gone silent. An event that it left unfinished is not read."""
+        self.broken = self.finished = True
 
     def rewrite(self, change: Callable[[list[Json]], bool]) -> None:
         """Let `change` edit a reply that is held whole. If it says that it did, read the reply again."""

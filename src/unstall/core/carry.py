@@ -4,9 +4,12 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
+from unstall.core.markup import ANY_CLOSER, ANY_OPENER
+
 # Text that a chat template or a tokenizer would take for structure.
 _SPECIAL = re.compile(
-    r"</?(?:[\w-]+:)?(?:think|thinking|thought|tool_calls?|tool_response|s|bos|eos|start_of_turn|end_of_turn)>"
+    rf"{ANY_OPENER}|{ANY_CLOSER}"
+    r"|</?(?:[\w-]+:)?(?:think|thinking|thought|tool_calls?|tool_response|s|bos|eos|start_of_turn|end_of_turn)>"
     r"|<[|\uff5c][^\s<>]{1,60}>|<[^\s<>|]{1,60}\|>"
     r"|\[/?(?:INST|THINK|SYSTEM_PROMPT|TOOL_CALLS|TOOL_RESULTS|AVAILABLE_TOOLS|gMASK)\]",
     re.IGNORECASE,

@@ -4,25 +4,12 @@ import re
 from typing import Any
 
 from unstall.core import schema
+from unstall.core.markup import WRITTEN_CALLS
 from unstall.core.policy import matches
 from unstall.core.reader import Call, Reader
 from unstall.core.request import Request
 from unstall.wire.json import UNREADABLE, dig, dumps, loads
 
-# The ways in which models write a call as text. Each captures the tool's name.
-_WRITTEN_CALLS = tuple(
-    re.compile(pattern.replace("NAME", r"(?:functions\.)?([\w.-]{1,128})"), re.MULTILINE)
-    for pattern in (
-        r"""["'](?:name|function|tool|tool_name)["']\s{0,9}:\s{0,9}["']NAME["']\s{0,9},\s{0,40}["'](?:arg|param|input)""",
-        r"""[}\]"]\s{0,9},\s{0,40}["']name["']\s{0,9}:\s{0,9}["']NAME["']\s{0,40}}""",
-        r"""<tool_call>\s{0,9}(?:{\s{0,40}"name"\s{0,9}:\s{0,9}")?NAME""",
-        r"""<(?:function|invoke)(?:=| name=")NAME""",
-        r"(?:\[TOOL_CALLS\]|\bto=|tool.sep.>|tool_call_begin\|>)\s{0,9}NAME",
-        r"^I called NAME with ",  # How we show a model its rejected call.
-        # Only as the bare last line: in a fence or amid prose, it is likelier an example, which must not be run.
-        r"^[ \t\[]{0,9}NAME\(\s{0,40}(?:\w{1,64}\s?=[^=]|{).{0,4000}\)\]?\s{0,9}\Z",
-    )
-)
 _UNPARSED = object()
 _SHELLS = ("bash", "*shell*", "exec_command")
 _STDIN = "write_stdin"  # Codex polls a process by writing nothing to it.
@@ -34,7 +21,7 @@ def fault(request: Request, last_round: list[Call] | None, retry: Reader, repeat
     called = {call.name for call in calls}
     if retry.ending == "cap" and (calls or request.schema is not None):
         return "cut_off"
-    if retry.ending == "missing_call" and request.has_tools and not calls:
+    if retry.ending == "broken_call" and request.has_tools and not calls:
         return "bad_arguments"
     if any(not call.name or (call.is_json and not isinstance(_arguments(call), dict)) for call in calls):
         return "bad_arguments"
@@ -46,7 +33,9 @@ def fault(request: Request, last_round: list[Call] | None, retry: Reader, repeat
         if any((call.name, _arguments(call)) in ran for call in risky):
             return "repeated_call"
     if request.schema is not None and text and not calls:
-        if (value := _parsed(text)) is _UNPARSED or not schema.may_fit(value, request.schema):
+        if request.schema is not schema.NOT_JSON and (
+            (value := _parsed(text)) is _UNPARSED or not schema.may_fit(value, request.schema)
+        ):
             return "bad_format"
     elif written := [call for call in _written_calls(text, request.tool_names) if call.name not in called]:
         return "repeat_as_text" if any(_may_have_run(c, done, repeatable) for c in written) else "call_as_text"
@@ -110,7 +99,7 @@ def _squeezed(text: str) -> str:
 def _written_calls(text: str, offered: list[str]) -> list[Call]:
     """The first that each tool has in each form. Its arguments are the text from that paragraph on."""
     starts: dict[tuple[str, object], int] = {}
-    for form in _WRITTEN_CALLS:
+    for form in WRITTEN_CALLS:
         for found in form.finditer(text):
             starts.setdefault((found[1], form), found.start())
     return [

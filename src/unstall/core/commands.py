@@ -42,6 +42,7 @@ class Ask(Struct, frozen=True):
     """Drop the current request to the upstream, and send this body in a new one."""
 
     body: bytes
+    delay: float = 0  # Seconds to wait first.
 
 
 class Fetch(Struct, frozen=True):

@@ -1,35 +1,48 @@
 """Which retry comes next. Each function takes the plan of the attempt that has just ended, and returns the next."""
+# ruff: noqa: E501
 
 from collections import Counter
 from copy import replace
 from typing import Any
 
-from unstall.core import nudge, refusals, switches
+from unstall.core import nudge, refusals
 from unstall.core.carry import Carry, breaks_off, defused, trimmed, without_last_fragment
 from unstall.core.plan import Plan
-from unstall.core.policy import Step
-from unstall.core.reader import Cause, Reader
+from unstall.core.policy import Cause, Step
+from unstall.core.reader import Reader
 
 MAX_STEP_DOWNS = 4
 _SHOWN_CHARS = 4000  # Of a rejected retry's output.
 
-# The default ladders. A row's condition holds if none above it does.
+# The default ladders, by the situation and by what ended the last attempt. `_situation` takes the first row that fits.
+#   nothing to carry: after a cap or a loop, `think_less` first asks for effort `low`, since no thinking would be a guess.
+#   own move: the request offers tools, and the server is one of `servers`, which go on with a thought.
+#   a format: it leaves no room to finish the work in the reply.
 # fmt: off
-DEFAULTS: dict[str, tuple[tuple[Step, ...], tuple[Step, ...]]] = {
-    #                   after a clean stop          after a spent cap
-    "nothing to carry": (("nudge", "think_less"),   ("think_less",)),  # At effort `low` first: off would be a guess.
-    "own move":         (("prefill", "think_less"), ("resume", "think_less")),  # Tools, on a server of `servers`.
-    "a format":         (("nudge", "think_less"),   ("draft", "think_less")),  # It leaves no room to work in the reply.
-    "words":            (("nudge", "think_less"),   ("think_less", "nudge")),
+_CAUSES =                ("stop",               "cap",               "loop",             "cut",              "empty")
+_TABLE = {
+    "nothing to carry":  ("nudge think_less",   "think_less",        "think_less",       "resend nudge",     "resend nudge"),
+    "own move":          ("prefill think_less", "resume think_less", "think_less nudge", "resume nudge",     "nudge"),
+    "a format":          ("nudge think_less",   "draft think_less",  "draft think_less", "nudge nudge",      "nudge"),
+    "words":             ("nudge think_less",   "think_less nudge",  "think_less nudge", "nudge think_less", "nudge"),
 }
 # fmt: on
+DEFAULTS: dict[tuple[str, str], Any] = {
+    (situation, cause): tuple(steps.split())
+    for situation, row in _TABLE.items()
+    for cause, steps in zip(_CAUSES, row, strict=True)
+}
 
 
 def after_stall(plan: Plan, cause: Cause, reader: Reader) -> Plan | None:
     """None when this cause has no ladder."""
-    policy, request = plan.policy, plan.request
-    custom = policy.steps_after_cap if cause == "cap" else policy.steps_after_stop
-    capped = cause == "cap" or (policy.steps_after_cap is None and _has_hidden_cap(reader))
+    policy, request, custom = plan.policy, plan.request, plan.policy.custom_ladder(cause)
+    column = cause
+    if cause == "empty" and custom is None and policy.recover_empty is True:  # Then it counts as any clean stop.
+        column, custom = "stop", policy.steps_after_stop
+    if column == "stop" and policy.steps_after_cap is None and _has_hidden_cap(reader):
+        column = "cap"
+    capped = column in ("cap", "loop", "cut")  # The thought did not come to its own end.
     can_be_silent = bool(request.tool_names) and request.schema is None and request.forced_tool is None
     plan = _following(
         plan,
@@ -39,11 +52,11 @@ def after_stall(plan: Plan, cause: Cause, reader: Reader) -> Plan | None:
         unfinished=capped or (plan.unfinished and not reader.thought),
         may_be_silent=plan.may_be_silent if plan.ladder else can_be_silent and not capped and policy.nudge is None,
     )
-    plan = replace(plan, ladder=DEFAULTS[_situation(plan)][capped] if custom is None else custom)
+    plan = replace(plan, ladder=DEFAULTS[_situation(plan), column] if custom is None else custom)
     if not plan.ladder:
         return None
-    gently = capped and custom is None and not plan.carry.text and not plan.tried_low_effort
-    if gently and switches.thinking_low(request):
+    gently = column in ("cap", "loop") and custom is None and not plan.carry.text and not plan.tried_low_effort
+    if gently and request.thinking_low():
         return replace(plan, wanted="think_less", low_effort=True, tried_low_effort=True, correction=None)
     # A draft is only ever carried, so it must not be able to run a tool, and a retry must follow it.
     has_format = request.schema is not None and not request.has_tools
@@ -105,6 +118,10 @@ def after_refusal(plan: Plan, error: bytes) -> Plan | None:
     plan = replace(plan, step_downs=plan.step_downs + 1)
     if "reasoning_content" in about and not native and (adapted := request.with_reasoning_content()):
         return replace(plan, request=adapted)
+    if "temperature" in about and "temperature" in request.body and not plan.dropped:
+        return replace(plan, dropped=("temperature",))
+    if "instructions" in about and plan.as_instruction and not plan.wordless:
+        return replace(plan, wordless=True)
     if "context" in about and plan.carry.text and not (plan.step == "raise_cap" and "patch" in about):
         return replace(plan, carry=Carry(0), wanted="nudge" if plan.wanted == "draft" else plan.wanted)
     if native and about:
@@ -118,7 +135,7 @@ def _following(plan: Plan, reader: Reader | None, **changes: Any) -> Plan:
     """The plan for one more generation, with the last one's reasoning added to the carry."""
     carry = plan.carry
     if reader:
-        thought, cut = reader.reasoning(), not reader.output and reader.cut_short(plan.cap)
+        thought, cut = reader.reasoning(), not reader.output and (reader.cut_short(plan.cap) or not reader.ending)
         # A `length` that fell short of the cap may have been the end of the context window.
         short = reader.ending == "cap" and 0 < reader.tokens()[1] < (plan.cap or 0)
         carry = carry.adding(without_last_fragment(thought) if cut else thought, halve=short)

@@ -36,7 +36,7 @@ class Outbox:
         self._data += data
         self._starts, self._ends, self._then = True, then is None, then
 
-    def drain(self, first: ReplyHead, outcome: Callable[[], Outcome]) -> list[Command]:
+    def drain(self, head: ReplyHead, outcome: Callable[[], Outcome]) -> list[Command]:
         commands, data, self.crashes, self._data = self.crashes, self._data, [], b""
         self.wrote = bool(data)
         if not self.started and (data or self._starts):
@@ -45,7 +45,7 @@ class Outbox:
             if self._refusal:
                 commands.append(own_start(*self._refusal, outcome(), len(data)))
             else:
-                commands.append(_start(first, outcome(), length))
+                commands.append(_start(head, outcome(), length))
         if data or self._ends:
             commands.append(Write(data, self._ends))
         if self._then is not None:

@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from unstall.core.policy import Step
-from unstall.core.reader import Cause, Reader
+from unstall.core.policy import Cause, Step
+from unstall.core.reader import Reader
 from unstall.wire.json import Json, dig
 
 Result = Literal[

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from unstall.core import servers, switches
+from unstall.core import servers
 from unstall.core.attempt import Attempt
 from unstall.core.carry import Carry
-from unstall.core.policy import Policy, Step
-from unstall.core.reader import Cause
+from unstall.core.policy import Cause, Policy, Step
 from unstall.core.request import Request
 from unstall.core.servers import Server
 from unstall.wire.json import Json
@@ -33,6 +32,8 @@ class Plan:
     tried_low_effort: bool = False
     correction: tuple[str, str] | None = None  # The last retry's output, and what was wrong with it.
     refused: tuple[Json, ...] = ()  # Patches that the upstream would not take.
+    dropped: tuple[str, ...] = ()  # Fields of the request that it would not take beside a patch.
+    wordless: bool = False  # It would not take a stored turn's nudge as an instruction, and no other place is safe.
     step_downs: int = 0
 
     unfinished: bool = False  # A cap cut the model's work, and no attempt has finished it since.
@@ -92,7 +93,7 @@ class Plan:
 
     @property
     def offers_silence(self) -> bool:
-        return self.may_be_silent and self.step not in ("resend", "prefill", "resume")
+        return self.may_be_silent and not self.wordless and self.step not in ("resend", "prefill", "resume")
 
     @property
     def offered_silence(self) -> bool:
@@ -103,11 +104,11 @@ class Plan:
         request, server = self.request, self.server
         match self.wanted:
             case "think_less" | "draft":
-                low = switches.thinking_low(request)
+                low = request.thinking_low()
                 if request.schema is not None and not self.carry.text and not self.custom_ladder:
                     return low  # With thinking off, it would be a guess in a form that passes for an answer.
                 chosen = self.policy.thinking_off
-                return low * self.low_effort + (switches.thinking_off(request) if chosen is None else [chosen])
+                return low * self.low_effort + (request.thinking_off() if chosen is None else [chosen])
             case "raise_cap" if request.caps:
                 return [{field: 2 * cap for field, cap in request.caps.items()}]
             case "fallback":

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Final, Literal, NamedTuple
 
+from unstall.core import loops, refusals
+from unstall.core.policy import Cause
 from unstall.core.think import InlineThought
 from unstall.wire import sse
 from unstall.wire.json import UNREADABLE, Json, Text, dig, dumps, loads, overhead
 
-Cause = Literal["stop", "cap"]
+Ending = Literal["stop", "cap", "missing_call", "broken_call"]  # The last two tell of a call that is not there.
 
 # What an event means to a client that is waiting for it. An event of several kinds has the highest.
 NEUTRAL: Final = 0  # Says nothing, so it goes wherever the event before it went.
@@ -37,7 +39,9 @@ class Reader(ABC):
     def __init__(self) -> None:
         self.output: Literal["text", "tool_call", "other_output"] | None = None
         self.problem: str | None = None  # Why this is neither an answer nor a stall: a refusal, an error, ...
-        self.ending: Literal["stop", "cap", "missing_call"] | None = None
+        self.ending: Ending | None = None
+        self.broke_off = False  # The problem is the upstream's own passing fault.
+        self.withholds = False  # Something has come that must not be sent on, so nothing after it can be.
         self.done = False  # The last event that means anything has come.
         self.thought = False  # There was a sign of reasoning.
         self.stored: bool | None = None
@@ -59,6 +63,10 @@ class Reader(ABC):
     @abstractmethod
     def calls(self) -> list[Call]: ...
 
+    @abstractmethod
+    def cap_ending(self) -> bytes:
+        """The events with which the upstream would end the stream here, had it reached its cap."""
+
     def event(self, raw: bytes) -> int:
         """Read one event of a stream, and return its kind."""
         try:
@@ -66,17 +74,16 @@ class Reader(ABC):
             if data is None:
                 return NEUTRAL
             if data is sse.DONE:
-                self.done = True
-                return HOLD
-            kind = self._event(data)
+                self._on_done()
+            kind = HOLD if data is sse.DONE else self._event(data)
             if self._keeps or self.ending:  # A splice keeps whatever follows the ending.
                 self._keeps = False
                 self.size += len(raw) + overhead(raw)
         except UNREADABLE:
             self.problem = "unreadable"
         if self.output or self.problem:
-            return COMMIT
-        return HOLD if self.ending else kind
+            return COMMIT if self.commits else HOLD
+        return HOLD if self.ending or self.withholds else kind
 
     def body(self, raw: bytes) -> None:
         """Read a reply that is not streamed."""
@@ -85,6 +92,19 @@ class Reader(ABC):
         except UNREADABLE:
             self.problem = "unreadable"
 
+    def error_body(self, raw: bytes) -> None:  # noqa: B027
+        """Read a 400. It sets `ending` only if it tells of a generation."""
+
+    @property
+    def commits(self) -> bool:
+        """Whether it has shown something after which there is no stall to look for."""
+        return bool(self.output or (self.problem and not (self.broke_off and self.thought)))
+
+    @property
+    def thinks_aloud(self) -> bool:
+        """Whether reasoning text is flowing. Thinking that is hidden, or only summed up, has long silences."""
+        return bool(self._reasoning)
+
     @property
     def is_blank(self) -> bool:
         """Whether it has ended properly with nothing visible."""
@@ -92,6 +112,9 @@ class Reader(ABC):
 
     def reasoning(self) -> str:
         return str(self._reasoning)
+
+    def loops(self) -> bool:
+        return loops.ends_in_loop(self._latest_thought()[-loops.TAIL_BYTES :].decode(errors="ignore"))
 
     def tokens(self) -> tuple[int, int]:
         """Input and output tokens, as far as the upstream reported them."""
@@ -125,7 +148,17 @@ class Reader(ABC):
             dig(self.usage, "reasoning_tokens"),
             self.unlisted_tokens(),
         )
-        return "stop" if self.thought or self.ending == "missing_call" or any(map(_count, hidden)) else None
+        signs = self.thought or self.inline.leftover or self.ending in ("missing_call", "broken_call")
+        return "stop" if signs or any(map(_count, hidden)) else None
+
+    def _latest_thought(self) -> bytearray:
+        return self._reasoning
+
+    def _on_done(self) -> None:
+        self.done = True
+
+    def _fail(self, error: object) -> None:
+        self.problem, self.broke_off, self.done = "error", refusals.is_transient(error), True
 
     def _note_server_tools(self) -> None:
         """OpenRouter counts the tools that it ran in the usage. A retry would run them again."""
@@ -140,12 +173,12 @@ class Reader(ABC):
         return THOUGHT
 
     def _content(self, piece: str) -> int:
-        was_inside = self.inline.inside
-        thought, visible = self.inline.feed(piece)
+        inline = self.inline
+        was_inside, blocks = inline.inside, inline.blocks
+        thought, visible = inline.feed(piece)
         self._say(visible)
-        if was_inside or (self.inline.closer and not piece.isspace()):
-            return self._think(thought)
-        return HOLD
+        self.withholds |= inline.leftover
+        return self._think(thought) if was_inside or inline.blocks > blocks else HOLD
 
     def _say(self, visible: str) -> None:
         if visible:
@@ -153,7 +186,7 @@ class Reader(ABC):
             self.text.add(visible)
             self.size += len(visible)
 
-    def _end(self, ending: Literal["stop", "cap", "missing_call"]) -> None:
+    def _end(self, ending: Ending) -> None:
         self._say(self.inline.flush())
         self.ending = self.ending or ending
 

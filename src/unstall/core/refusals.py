@@ -1,4 +1,4 @@
-"""What an upstream's 400 or 422 on a retry is about. Only one about our own changes is worth asking again."""
+"""What an upstream's error is about, and so whether it is worth asking again."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Literal
 
 from unstall.wire.json import UNREADABLE, Json, dig, loads
 
-Subject = Literal["reasoning_content", "context", "patch", "prefill"]
+Subject = Literal["reasoning_content", "context", "patch", "prefill", "temperature", "instructions"]
 
 _FINAL_LABEL = re.compile(
     r"filter|policy|safety|moderation|guardrail|inspection|invalid_prompt|budget|quota|billing", re.IGNORECASE
@@ -26,10 +26,14 @@ _UNKNOWN_FIELD = re.compile(
     r"|(unknown|unrecognized|unsupported|unexpected).?(request )?(field|param|argument|key|name|value)",
     re.IGNORECASE,
 )
-# Moonshot allows another temperature with thinking off.
-_THINKING = re.compile(r"think|reasoning|effort|temperature", re.IGNORECASE)
+_THINKING = re.compile(r"think|reasoning|effort", re.IGNORECASE)
 # llama.cpp blames its samplers or grammar when it cannot apply a format after a prefill.
 _PREFILL = re.compile(r"prefill|prefix|partial|assistant|(last|final).message|sampler|grammar", re.IGNORECASE)
+_ABOUT_THE_REQUEST = re.compile(r"\b4\d\d\b|invalid|bad.?request|rate.?limit|auth|permission", re.IGNORECASE)
+_SERVER_STATUS = re.compile(r"\b5\d\d\b")
+_SERVER_FAULT = re.compile(
+    r"overload|server.?error|internal.(server|error)|api_error|unavailable|timed?.?out", re.IGNORECASE
+)
 
 
 def subjects(body: bytes, patch: Json, model: str) -> set[Subject]:
@@ -51,9 +55,18 @@ def subjects(body: bytes, patch: Json, model: str) -> set[Subject]:
         "patch": unknown
         or any(key in said for key in fields.split())
         or (_THINKING.search(fields) and _THINKING.search(said)),
+        "temperature": "temperature" in said and _THINKING.search(fields),  # Moonshot fixes it by whether it thinks.
+        "instructions": "instructions" in said,  # xAI refuses them beside a `previous_response_id`.
         "prefill": unknown or _PREFILL.search(said),
     }
     return {subject for subject, named in found.items() if named}
+
+
+def is_transient(error: object) -> bool:
+    """Whether an error in a stream is an overload or the server's own fault, and not about the request."""
+    labels = str([dig(error, key) for key in ("type", "code", "status", "status_code")])
+    refused = _is_final(error) or _ABOUT_THE_REQUEST.search(labels) or _CONTEXT_FULL.search(str(error))
+    return not refused and bool(_SERVER_STATUS.search(labels) or _SERVER_FAULT.search(str(error)))
 
 
 def _keys(patch: Json) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from unstall.core.reader import Call, Reader
-from unstall.wire.json import Json, checked, loads
+from unstall.wire.json import Json, checked, loads, merge
 
 # A caller with a cap this small wants to know that the model is there, not what it has to say.
 PROBE_TOKENS = 64
@@ -72,6 +72,7 @@ class Request(ABC):
         self.job_calls: list[Call] = []  # The model's calls since the user's last message, in order.
         self.forced_tool: str | None = None  # The tool that must be called; empty when any will do.
         self.schema: Json | None = None  # What structured output must follow; None when there is no format.
+        self.has_stop_strings = False
         self.after_tool = False  # The history ends in a tool result.
         self.last_round: list[Call] | None = []  # The model's latest calls; None when only the upstream has them.
         self.previous_id: str | None = None  # The stored reply that has them.
@@ -84,8 +85,12 @@ class Request(ABC):
         """Set the attributes above."""
 
     @abstractmethod
-    def effort(self, level: str) -> Json:
-        """The patch that sets the reasoning effort."""
+    def thinking_off(self) -> list[Json]:
+        """Patches that turn thinking off or down, the likeliest first."""
+
+    @abstractmethod
+    def thinking_low(self) -> list[Json]:
+        """The patch for effort `low`, unless the request thinks no more than that already."""
 
     @abstractmethod
     def continued(self, exchanges: Exchanges) -> Json:
@@ -102,6 +107,10 @@ class Request(ABC):
     def instructed(self, lines: list[str]) -> Json:
         """The request with `lines` where no later turn inherits them. Only for an API whose turns can be stored."""
         raise NotImplementedError
+
+    def patched(self, retry: Json, patch: Json) -> Json:
+        """A retry's body under a step's patch."""
+        return merge(retry, patch)
 
     def with_reasoning_content(self) -> Self | None:
         """A copy for an upstream that has asked for `reasoning_content`, unless that would change nothing."""

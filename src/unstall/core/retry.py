@@ -10,7 +10,9 @@ def render(plan: Plan) -> Json:
     exchanges = [] if step in ("resend", "prefill", "resume") else [_nudge(plan)]
     if plan.correction:
         exchanges.append(plan.correction)
-    if plan.echoes and plan.server:
+    if plan.wordless:
+        body = request.continued([])
+    elif plan.echoes and plan.server:
         body = request.thinking(exchanges, plan.carry.text)
     elif plan.echoes:
         body = request.prefilled(exchanges, plan.carry.text, plain=plan.patch is None)
@@ -19,10 +21,10 @@ def render(plan: Plan) -> Json:
     else:
         body = request.continued(exchanges)
     if step == "draft":
-        body = merge(body, request.NO_FORMAT)
+        body = request.patched(body, request.NO_FORMAT)
     if plan.behind_litellm:  # Its cache takes no notice of headers, and other upstreams refuse this field.
         body = merge(body, {"cache": {"no-cache": True}})
-    return merge(body, plan.patch or {})
+    return request.patched(merge(body, dict.fromkeys(plan.dropped)), plan.patch or {})
 
 
 def _nudge(plan: Plan) -> tuple[str, str]:

@@ -11,6 +11,8 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "number": (int, float),
     "null": (type(None),),
 }
+# In place of a schema, for a format that is a pattern, a grammar or a list of choices.
+NOT_JSON: dict[str, Any] = {"not JSON": True}
 _CHECKED = {"type", "required", "properties", "additionalProperties", "items", "enum", "title", "description"}
 
 

@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from unstall.core.markup import ANY_CLOSER, ANY_OPENER
 from unstall.core.nudge import SILENCE
 from unstall.core.reader import Reader
 from unstall.wire.json import Json
 
 # In backticks or quotes, or after an opening tag, the answer is speaking of the tag.
-_CLOSER = re.compile(r"""(?<![`"'])</(?:think|thinking|thought)>|</(?:think|thinking|thought)>(?![`"'])""")
-_OPENER = re.compile(r"<(?:think|thinking|thought)>")
+_CLOSER = re.compile(rf"""(?<![`"'])(?:{ANY_CLOSER})|(?:{ANY_CLOSER})(?![`"'])""")
+_OPENER = re.compile(ANY_OPENER)
 _WORD = re.compile(SILENCE.replace("_", r"\\?_"), re.IGNORECASE)  # Markdown escapes an underscore.
 _TEXT_KEYS = frozenset({"content", "text", "delta", "reasoning", "reasoning_content", "reasoning_text", "summary"})
 
@@ -73,6 +74,8 @@ def _texts(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...],
             yield from _texts(each, path)
     elif isinstance(value, dict):
         for key, each in value.items():
+            if key == "input":  # A call's arguments, as an object.
+                continue
             if not isinstance(each, str):
                 yield from _texts(each, (*path, key))
             elif each and key in _TEXT_KEYS:

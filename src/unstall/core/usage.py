@@ -27,7 +27,7 @@ def shown_usage(first: Reader, winner: Reader, teed: bool, cost: float) -> Json 
 
 
 def _is_input(key: str) -> bool:
-    return "prompt" in key or "input" in key
+    return "prompt" in key or "input" in key or "cache" in key
 
 
 def _sum(one: Any, other: Any) -> Any:

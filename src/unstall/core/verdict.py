@@ -1,17 +1,24 @@
 """What an attempt came to. These functions decide, and `Turn` acts."""
 
+import math
 from typing import NamedTuple
 
 from unstall.core import checks, ladder, scrub
+from unstall.core.api import Api
 from unstall.core.attempt import Attempt
-from unstall.core.headers import ReplyHead
+from unstall.core.budget import Budget
+from unstall.core.commands import Failure
+from unstall.core.headers import Headers, ReplyHead
 from unstall.core.outcome import Result
 from unstall.core.plan import Plan
-from unstall.core.policy import Policy, matches
-from unstall.core.reader import Call, Cause, Reader
+from unstall.core.policy import Cause, Policy, matches
+from unstall.core.reader import Call, Reader
 from unstall.core.request import Request
 
 _BAD_REQUEST = (400, 422)
+# No word here may suggest a time-out, an overload or a 5xx: pi and opencode would retry.
+EXHAUSTED = "The model thought but gave no answer, and unstall could not get one by asking again."
+_RATE_LIMITED = "The model thought but gave no answer, and a rate limit kept unstall from asking again."
 
 
 class Win(NamedTuple):
@@ -42,14 +49,36 @@ def without_stall(first: Reader) -> Stop:
     return Stop("left_alone", first.output or first.problem or ("empty" if first.ending else "no_finish"))
 
 
-def cause(first: Reader, request: Request, policy: Policy) -> Cause | None:
-    """Why a blank attempt 1 stalled, or None if it is no stall."""
-    return first.cause(request.cap) or ("stop" if policy.recover_empty else None)
+def may_have_stalled(first: Attempt) -> bool:
+    """What can be told without parsing the request."""
+    return first.reader.is_blank or _is_cut(first)
 
 
-def exemption(request: Request, last_round: list[Call] | None, policy: Policy) -> str | None:
+def cause(attempt: Attempt, plan: Plan) -> Cause | None:
+    """Why an attempt with nothing visible stalled, or None if it shows no sign of a stall."""
+    reader, policy = attempt.reader, plan.policy
+    if _is_cut(attempt):
+        return "cut" if policy.steps_after_cut != () else None
+    return "loop" if policy.steps_after_loop != () and reader.loops() else reader.cause(plan.cap)
+
+
+def first_cause(first: Attempt, plan: Plan) -> Cause | None:
+    if (found := cause(first, plan)) or _is_cut(first):
+        return found
+    # In plain chat, and with a stop string, an empty reply can be right.
+    request, recovers = plan.request, plan.policy.recover_empty
+    expects_output = bool(request.tool_names or request.schema is not None) and not request.has_stop_strings
+    return "empty" if recovers is True or (recovers == "auto" and expects_output) else None
+
+
+def _is_cut(attempt: Attempt) -> bool:
+    reader = attempt.reader
+    unfinished = attempt.streamed and not (reader.ending or reader.problem)
+    return reader.thought and not reader.output and (unfinished or reader.broke_off)
+
+
+def exemption(request: Request, last_round: list[Call] | None, silent: tuple[str, ...]) -> str | None:
     """Why a blank reply to this request is left alone all the same."""
-    silent = policy.silent_after_tools
     if request.exemption or not (silent and request.after_tool):
         return request.exemption
     # Calls that we cannot see may be to such a tool.
@@ -61,6 +90,14 @@ def on_retry_head(head: ReplyHead, streamed: bool) -> str | None:
     if head.status == 200:
         return "unreadable" if not head.readable or (head.streamed and not streamed) else None
     return None if head.status in _BAD_REQUEST else f"status_{head.status}"
+
+
+def error_for(reason: str | None, api: Api, budget: Budget, now: float) -> tuple[Failure, Headers]:
+    """What `on_exhausted = "error"` tells the client. A rate limit is one that it should wait out, not give up on."""
+    wait = math.ceil(budget.paused_until - now)
+    if reason == "status_429" or (reason == "retry_after" and budget.paused_by == 429):
+        return Failure(429, "rate_limit_exceeded", _RATE_LIMITED), [(b"retry-after", b"%d" % wait)] * (wait > 0)
+    return Failure(api.exhausted_status, "stall_not_recovered", EXHAUSTED), [(b"x-should-retry", b"false")]
 
 
 def has_side_effects(retry: Reader, policy: Policy) -> bool:
@@ -76,21 +113,22 @@ def calls_in(stored: Attempt) -> list[Call]:
 
 def on_retry(attempt: Attempt, plan: Plan, last_round: list[Call] | None, streamed: bool) -> Win | Again | Stop:
     """Judge a retry that was held to its end. It is scrubbed first."""
-    if attempt.head.status != 200:
+    if attempt.head.status != 200 and not attempt.reader.ending:
         lower = ladder.after_refusal(plan, attempt.take_all())
         return Again(lower) if lower else Stop("failed", f"status_{attempt.head.status}")
     reader = attempt.reader
-    if reader.problem or attempt.streamed != streamed or not reader.ending:
-        return Stop("failed", reader.problem or ("unreadable" if attempt.streamed != streamed else "no_finish"))
+    other_form = attempt.streamed != streamed and attempt.head.status == 200
+    if reader.problem or other_form or not reader.ending:
+        return Stop("failed", reader.problem or ("unreadable" if other_form else "no_finish"))
     if scrub.has_stray_thought(str(reader.text)):
         attempt.rewrite(lambda objects: scrub.rewrite(objects, scrub.after_thought))
-    if plan.offered_silence:
+    if plan.offered_silence and attempt.head.status == 200:
         if scrub.means_silence(attempt.reader):
             return Stop("left_alone", "meant_silence")
         attempt.rewrite(lambda objects: scrub.rewrite(objects, scrub.without_word))
     reader = attempt.reader
     if not reader.output:
-        following = ladder.after_stall(plan, reader.cause(plan.cap) or plan.cause, reader)
+        following = ladder.after_stall(plan, cause(attempt, plan) or plan.cause, reader)
         return Again(following) if following else Stop("exhausted", None)
     fault = checks.fault(plan.request, last_round, reader, plan.policy.repeatable_tools)
     if plan.step == "draft" and (fault or not checks.is_whole_answer(plan.request, reader)):

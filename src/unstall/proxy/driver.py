@@ -53,7 +53,7 @@ class Driver:
                         case Relay():
                             return sender.response
                         case Ask():
-                            self._send_next("POST", url, headers, command.body)
+                            self._send_next("POST", url, headers, command.body, delay=command.delay)
                         case Fetch():
                             self._send_next("GET", url, headers, b"", command.id)
                         case Pause():
@@ -71,9 +71,9 @@ class Driver:
             self._timer = self._sending = None
 
     async def _next_event(self) -> Event:
-        if self._rang:
+        if self._rang:  # It rang during a write, so whatever has come meanwhile is read first.
             self._rang = False
-            return Signal.TIMER
+            self._set_timer(0)
         if not self._sending:
             assert self._sender.response
             return await self._wait_for(self._sender.response.read()) or Signal.END
@@ -98,17 +98,24 @@ class Driver:
         watchdog.progress_at = watchdog.now()
         return event
 
-    async def _send(self, method: str, url: str, headers: Headers, body: bytes, item: str = "") -> Event:
+    async def _send(
+        self, method: str, url: str, headers: Headers, body: bytes, item: str = "", delay: float = 0
+    ) -> Event:
+        if delay:
+            self._sender.close()
+            await asyncio.sleep(delay)
         try:
             response = await self._sender.send(method, forwarding.below(url, item) if item else url, headers, body)
         except Failure as failure:
             return failure.with_traceback(None)
         return ReplyHead(response.status, response.headers)
 
-    def _send_next(self, method: str, url: str, headers: Headers, body: bytes, item: str = "") -> None:
+    def _send_next(
+        self, method: str, url: str, headers: Headers, body: bytes, item: str = "", delay: float = 0
+    ) -> None:
         self._watchdog.progress_at = self._watchdog.now()
         headers = forwarding.new_request_headers(headers)
-        self._sending = asyncio.create_task(self._send(method, url, headers, body, item))
+        self._sending = asyncio.create_task(self._send(method, url, headers, body, item, delay))
 
     def _set_timer(self, at: float) -> None:
         if self._timer:

@@ -1,13 +1,15 @@
 """One request from a client, from its first byte to its outcome: relayed as it is, or driven as a turn."""
 
 from copy import replace
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
 from unstall.apis.openai import error_body
 from unstall.config.settings import Settings
 from unstall.core.api import Api
+from unstall.core.budget import Budgets
 from unstall.core.client import ClientRequest, stated_patience
 from unstall.core.commands import Failure
 from unstall.core.outbox import own_start
@@ -24,6 +26,8 @@ from unstall.proxy.watchdog import ClientGone
 from unstall.telemetry.recorder import Telemetry
 from unstall.wire.json import dumps
 
+_KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key")
+
 
 @dataclass
 class Proxy:
@@ -34,6 +38,7 @@ class Proxy:
     upstream: Upstream
     telemetry: Telemetry
     memory: MemoryLimit
+    budgets: Budgets = field(default_factory=Budgets)
 
 
 class Exchange:
@@ -109,7 +114,9 @@ class Exchange:
         limits = Limits(
             settings.max_held_bytes, settings.max_event_bytes, settings.keep_alive, settings.connect_timeout
         )
-        turn = Turn(request, limits, client.watchdog.now, reservation.hold)
+        key = [*map(self._given.get, _KEY_HEADERS), self._scope["query_string"]]
+        budget = partial(self._proxy.budgets.get, key, settings.upstream, summary.model_name)
+        turn = Turn(request, limits, client.watchdog.now, reservation.hold, budget)
         try:
             driver = Driver(client, self._sender, self._proxy.telemetry.crash)
             return await driver.run(turn, url, forwarding.watched_headers(self._headers, mode), body)

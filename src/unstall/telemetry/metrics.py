@@ -15,8 +15,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 
 from unstall.apis import APIS
 from unstall.core.outcome import Outcome, Result
-from unstall.core.policy import Step
-from unstall.core.reader import Cause
+from unstall.core.policy import Cause, Step
 from unstall.telemetry.stderr import STDERR
 
 MAX_MODELS = 100
@@ -42,6 +41,7 @@ _BUCKETS = (*(str(float(bound)) for bound in _BOUNDS), "+Inf")
 # The reasons that the alert rules look for. They start at 0 too, so that their first event fires the alert.
 _ALERTED = (
     *product(("left_alone", "failed"), ("holding_limit",)),
+    *product(("failed",), ("retry_budget", "retry_after")),
     *product(("error", "failed", "left_alone"), ("internal_error",)),
     *product(
         ("error",), ("status_5xx", "upstream_cut", "upstream_invalid", "upstream_timeout", "upstream_unreachable")

@@ -4,28 +4,33 @@ import re
 from typing import Any
 
 from unstall.apis.chat import shapes
-from unstall.core.reader import HOLD, NEUTRAL, THOUGHT, Call, Reader
-from unstall.wire.json import Json, Text, checked, dig
+from unstall.core.reader import HOLD, NEUTRAL, THOUGHT, Call, Ending, Reader
+from unstall.wire import sse
+from unstall.wire.json import Json, Text, checked, dig, loads
 
 # Where upstreams put reasoning: as text, and as lists of blocks.
 REASONING_TEXT = ("reasoning_content", "reasoning", "reasoning_text")
 REASONING_FIELDS = frozenset(
     {*REASONING_TEXT, "reasoning_details", "thinking_blocks", "reasoning_items", "reasoning_opaque"}
 )
-# Fields that are no output. Any other field with a value is output that we do not know.
-_METADATA = frozenset(
-    {
-        *("role", "name", "index", "channel", "token_id", "extra_content", "provider_specific_fields"),
-        "metadata",  # Mistral
-        "hidden_states",  # SGLang
-    }
-)
+# A field that we do not know is bookkeeping, unless it looks like media or a sign that a tool ran.
+_LOOKS_LIKE_OUTPUT = re.compile(r"audio|image|video|media|file|attachment|annotation|citation|tool|call|search|execut")
+# The same further down, where gateways keep their metadata: LiteLLM, Vercel, Anthropic's compaction.
+_NESTED_OUTPUT = re.compile(r"mcp_|server_tool_use|SearchCalls|search_results|tool_results|compaction_blocks|^images$")
 # Gateways rename errors, refusals and unknown finishes to `stop`. These native finishes really are one.
 _CLEAN_STOP = re.compile(r"none|stop(_sequence)?|end_turn|eos(_token)?|completed?|")
-# Under `provider_specific_fields`: LiteLLM has run tools itself, or Anthropic pauses after compacting.
-_GATEWAY_OUTPUT = ("mcp_tool_calls", "mcp_call_results", "compaction_blocks")
+_FINISHES: dict[str, Ending] = {
+    "stop": "stop",
+    "eos": "stop",  # Together
+    "length": "cap",
+    "model_length": "cap",  # Mistral
+    "tool_calls": "missing_call",
+    "function_call": "missing_call",
+}
+_BROKEN_OFF = frozenset({"error", "network_error", "abort", "insufficient_system_resource"})
 # The keys under which a block of reasoning keeps its text, or further blocks.
 _BLOCK_TEXT = ("text", "thinking", "summary")
+_BLANK_BYTES = 16
 
 
 class ChatReader(Reader):
@@ -34,51 +39,72 @@ class ChatReader(Reader):
 
     def __init__(self) -> None:
         super().__init__()
-        self.id: Any = None
-        self.created: Any = None
+        self.envelope: Json = {}  # What every chunk repeats.
         self.roles = 0  # How many deltas named the role.
         self.details = 0  # How many entries `reasoning_details` has.
         self._source = ""  # The field that reasoning is taken from: others often repeat its text.
         self._calls: dict[Any, tuple[str, Text, bool]] = {}
+        self._call_keys: dict[int | None, Any] = {}  # The latest call at each index.
+        self._copy, self._copied_bytes = Text(), 0  # Content that so far only repeats the reasoning.
 
     def calls(self) -> list[Call]:
         return [Call(name, str(arguments), is_json) for name, arguments, is_json in self._calls.values()]
 
+    def error_body(self, raw: bytes) -> None:
+        """Groq answers 400 to a generation that failed its format or its call."""
+        error = dig(loads(raw), "error") if b'"failed_generation"' in raw else None
+        if isinstance(generated := dig(error, "failed_generation"), str):
+            spent = not generated.strip() or "max completion tokens" in generated
+            self._end("cap" if spent and dig(error, "code") == "json_validate_failed" else "broken_call")
+
+    def cap_ending(self) -> bytes:
+        choices = [{"index": 0, "delta": {}, "finish_reason": "length"}]
+        return sse.encode({**self.envelope, "choices": choices}) + sse.encode(sse.DONE)
+
     def _body(self, data: Any) -> None:
         self._event(data, "message")
+        if data.get("choices") and not (self.ending or self.problem):  # Snowflake leaves the finish out.
+            self._end("stop")
+
+    def _on_done(self) -> None:
+        self.done = True
+        if self.envelope.get("id") == "" and not (self.ending or self.problem):  # Snowflake's chunks have no id either.
+            self._end("stop")
 
     def _event(self, data: Json, field: str = "delta") -> int:
         kind, data = NEUTRAL, checked(data, shapes.Reply)
-        if not self.id:  # Azure's first chunk has an empty one.
-            self.id, self.created = data.get("id"), data.get("created")
+        if not self.envelope.get("id"):  # Azure's first chunk has an empty one.
+            self.envelope = {key: data[key] for key in ("id", "object", "created", "model") if key in data}
             self.fingerprint = data.get("system_fingerprint")
-        if data.get("error") or data.get("object") == "error" or ("x_groq" in data and dig(data, "x_groq", "error")):
-            self.problem = "error"
-        if usage := data.get("usage"):
-            self.usage, kind = dict(usage), HOLD
-            self._note_server_tools()
+        if error := data.get("error") or ("x_groq" in data and dig(data, "x_groq", "error")):
+            self._fail(error)
+        elif data.get("object") == "error":
+            self._fail(data)
+        usage = data.get("usage")
         for choice in data.get("choices") or ():
+            usage = usage or choice.get("usage")  # Moonshot
             if choice.get("index"):
-                self.problem = "several_choices"
+                self.problem, self.broke_off = "several_choices", False
             if (delta := choice.get(field)) and (shown := self._delta(delta)) > kind:
                 kind = shown
             if choice.get("error"):
-                self.problem = "error"
-            elif choice.get("finish_reason"):
+                self._fail(choice["error"])
+            elif choice.get("finish_reason") and self.problem != "error":
                 self._finish(choice)
+        if usage:
+            self.usage, kind = usage, max(kind, HOLD)
+            self._note_server_tools()
         return kind
 
     def _delta(self, delta: Json) -> int:
         kind = NEUTRAL
         for field, value in delta.items():
-            if not value:
+            if not value or field == "content":
                 continue
             if field == self._source and field in REASONING_TEXT and isinstance(value, str):
                 kind = self._think(value)  # Nearly every delta; `_reason` would come to the same.
             elif field in REASONING_FIELDS:
                 kind = self._reason(field, value)
-            elif field == "content":
-                kind = max(kind, self._parts(value, delta))
             elif field == "tool_calls":
                 for call in value:
                     self._call(call)
@@ -88,9 +114,10 @@ class ChatReader(Reader):
                 self.problem = "refusal"
             elif field == "role":
                 self.roles += 1
-            elif field not in _METADATA or any(dig(value, key) for key in _GATEWAY_OUTPUT):
+            elif _is_output(field, value):
                 self.output = "other_output"
-        return kind
+        content = delta.get("content")  # Last, so that it can be compared with the reasoning.
+        return max(kind, self._parts(content, delta)) if content else kind
 
     def _reason(self, field: str, value: Any) -> int:
         self.thought = True
@@ -107,13 +134,15 @@ class ChatReader(Reader):
 
     def _parts(self, content: Any, delta: Json) -> int:
         if isinstance(content, str):
-            flagged = "extra_content" in delta and dig(delta, "extra_content", "google", "thought")
+            # Gemini also flags an answer as a thought, when that carries the thought's signature.
+            google = dig(delta, "extra_content", "google") if "extra_content" in delta else None
+            flagged = dig(google, "thought") and not (dig(google, "thought_signature") or "thought_signature" in delta)
             if flagged and not self.inline.inside and not content.lstrip().startswith("<thought"):
                 return self._think(content)
-            return self._content(content)
+            return HOLD if self._source and not self.output and self._is_copy(content) else self._content(content)
         kind = HOLD
         for part in content:
-            if part["type"] == "thinking":
+            if part["type"] in ("thinking", "reasoning"):  # Mistral, Databricks
                 kind = self._reason("content", [part])
             elif part["type"] == "text":
                 kind = max(kind, self._content(part.get("text", "")))
@@ -123,38 +152,84 @@ class ChatReader(Reader):
                 self.output = "other_output"
         return kind
 
+    def _is_copy(self, content: str) -> bool:
+        """Whether the content is still the reasoning over again, as some servers send it when the cap is spent."""
+        piece = content.encode(errors="surrogatepass")
+        news = len(self._reasoning) - self._copied_bytes
+        copies = (
+            abs(news - len(piece)) < _BLANK_BYTES and self._reasoning[self._copied_bytes :].strip() == piece.strip()
+        )
+        if copies and (self._copy or piece.strip()):
+            self._copy.add(content)
+            self.withholds, self._copied_bytes = True, len(self._reasoning)
+            self.size += len(piece)
+            return True
+        self._say_copy()
+        return False
+
+    def _say_copy(self) -> None:
+        if self._copy:
+            copy, self._copy = str(self._copy), Text()
+            self._content(copy)
+
     def _call(self, call: Json) -> None:
-        self.output = self.output or "tool_call"
         name, piece, is_json = call_of(call)
-        key = call.get("index")
-        if key is None:  # Whole messages and Gemini's streams have none: a name starts the next call.
-            key = len(self._calls) - (not name)
-        self._keeps = self._keeps or key not in self._calls
+        index, id = call.get("index"), call.get("id")
+        if not (name or piece or id):  # Snowflake's blank `function_call`.
+            return
+        # Whole messages have no index, and Gemini gives all calls the same: a name with a new id starts the next call.
+        key = self._call_keys.get(index)
+        if key is None or (name and (index is None or (id and key[1] and id != key[1]))):
+            key, self._keeps = (len(self._calls), id), True
+            self._call_keys[index] = key
         known, arguments, was_json = self._calls.get(key, ("", Text(), True))
         arguments.add(piece)
         self._calls[key] = (known or name, arguments, was_json and is_json)
         self.size += len(piece) + len(name)
+        if name:
+            self.output = self.output or "tool_call"
+        self.withholds = True  # Until it has a name, which commits.
 
     def _finish(self, choice: Json) -> None:
         # LiteLLM moves an upstream's own keys there, and the finish that it has renamed.
         choice = {**(choice.get("provider_specific_fields") or {}), **choice}
         finish, native = choice["finish_reason"], str(choice.get("native_finish_reason")).lower()
-        if "malformed" in f"{finish} {native}".lower() or finish in ("tool_calls", "function_call"):
-            self._end("missing_call")
-        elif finish == "length":
-            self._end("cap")
-        elif finish != "stop" or not _CLEAN_STOP.fullmatch(native):
+        ending = _FINISHES.get(finish)
+        if "malformed" in f"{finish} {native}".lower():
+            self._end("broken_call")
+        elif ending is None or (ending == "stop" and not _CLEAN_STOP.fullmatch(native)):
             self.problem = "filter" if finish == "content_filter" else "unknown_finish"
+            self.broke_off = finish in _BROKEN_OFF or (ending == "stop" and native in _BROKEN_OFF)
         else:
-            self._end("stop")
+            self._end("broken_call" if self._calls and ending != "cap" and not self.output else ending)
             # An integer here is the id of an end-of-turn token.
             matched = any(isinstance(choice.get(key), str) for key in ("stop_reason", "matched_stop"))
-            if not self.output and (matched or native == "stop_sequence"):
+            if ending == "stop" and not self.output and (matched or native == "stop_sequence"):
                 self.problem = "stop_string"
+
+    def _end(self, ending: Ending) -> None:
+        if ending != "cap":
+            self._say_copy()
+        super()._end(ending)
+
+
+def _is_output(field: str, value: Any) -> bool:
+    return _has_value(value) if _LOOKS_LIKE_OUTPUT.search(field.lower()) else _nests_output(value)
+
+
+def _nests_output(value: Any) -> bool:
+    return isinstance(value, dict) and any(
+        _has_value(each) if _NESTED_OUTPUT.search(key) else _nests_output(each) for key, each in value.items()
+    )
+
+
+def _has_value(value: Any) -> bool:
+    """Snowflake sends objects whose every field is blank."""
+    return any(map(_has_value, value.values())) if isinstance(value, dict) else bool(value)
 
 
 def call_of(call: Json) -> Call:
-    if custom := call.get("custom"):
+    if _has_value(custom := call.get("custom") or {}):
         return Call(custom.get("name") or "", custom.get("input") or "", is_json=False)
     return Call.of(dig(call, "function", "name"), dig(call, "function", "arguments"))
 

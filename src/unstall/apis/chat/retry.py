@@ -5,15 +5,16 @@ from typing import Any, ClassVar, Self
 
 from unstall.apis.chat import shapes
 from unstall.apis.chat.read import call_of
-from unstall.core.request import Exchanges, Request, since_user
+from unstall.apis.switches import NO_OWN_FORMAT, SwitchedRequest
+from unstall.core.request import Exchanges, since_user
 from unstall.wire.json import Json, dig
 
 
-class ChatRequest(Request):
+class ChatRequest(SwitchedRequest):
     SHAPE = shapes.Request
     HISTORY = "messages"
     CAP_FIELDS = ("max_completion_tokens", "max_tokens")
-    NO_FORMAT: ClassVar[Json] = {"response_format": None}
+    NO_FORMAT: ClassVar[Json] = {"response_format": None, **NO_OWN_FORMAT}
     # How vLLM and SGLang are told to continue the last message.
     INLINE_PREFILL: ClassVar[Json] = {"continue_final_message": True, "add_generation_prompt": False}
 
@@ -30,6 +31,8 @@ class ChatRequest(Request):
             self.forced_tool = _name(choice) or dig(choice, "name")
         wanted = body.get("response_format")
         self._set_format(dig(wanted, "type"), dig(wanted, "json_schema", "schema"))
+        self._read_own_formats()
+        self.has_stop_strings = bool(body.get("stop"))
 
         said = [message for message in messages if message.get("role") == "assistant"]
         last = said[-1] if said else {}

@@ -14,6 +14,7 @@ class Tool(Function):
     """A tool, the choice of one, or a call to one."""
 
     index: int | None = None
+    id: str | None = None
     function: Function | None = None
     custom: Function | None = None
 
@@ -43,6 +44,7 @@ class Choice(Struct):
     message: Delta | None = None
     finish_reason: str | None = None
     provider_specific_fields: dict[str, Any] | None = None
+    usage: dict[str, Any] | None = None
 
 
 class Reply(Struct):

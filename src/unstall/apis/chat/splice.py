@@ -15,9 +15,11 @@ _ENDING_EVENTS = 100  # The finish is among the last few. A buffered attempt can
 
 
 class ChatSplice(Splice[ChatReader]):
+    _winner: ChatReader  # From `open` on.
+
     def __init__(self, first: ChatReader, held: list[bytes], teed: bool) -> None:
         super().__init__(first, held, teed)
-        self._identity = {key: value for key, value in (("id", first.id), ("created", first.created)) if value}
+        self._identity = {key: value for key in ("id", "created") if (value := first.envelope.get(key))}
         self._has_role = False
         self._unparted = set(REASONING_TEXT) if teed and first.reasoning() else set()
         self._inline = InlineThought()
@@ -27,13 +29,14 @@ class ChatSplice(Splice[ChatReader]):
         return sse.KEEP_ALIVE
 
     def open(self, winner: ChatReader) -> bytes:
+        self._winner = winner
         if not self.teed:
             return b""
         chunks = [data for raw in self.held if (data := sse.payload(raw)) and data.get("choices")]
         deltas = [chunk["choices"][0].get("delta") or {} for chunk in chunks]
         inline = self.first.inline
         # The last of the reasoning may have shared a chunk with the finish.
-        kept = {*REASONING_FIELDS, "content"} if inline.closer else REASONING_FIELDS
+        kept = {*REASONING_FIELDS, "content"} if inline.closer and not inline.leftover else REASONING_FIELDS
         owed = [{key: value for key, value in delta.items() if value and key in kept} for delta in deltas]
         if inline.inside:
             owed.append({"content": inline.closer})
@@ -42,7 +45,7 @@ class ChatSplice(Splice[ChatReader]):
         elif any(owed):
             owed.insert(0, {"role": "assistant"})
             self._has_role = True
-        envelope = {key: chunks[-1][key] for key in ("object", "model") if key in chunks[-1]} | self._identity
+        envelope = self.first.envelope
         return b"".join(
             sse.encode({**envelope, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]})
             for delta in owed
@@ -57,18 +60,25 @@ class ChatSplice(Splice[ChatReader]):
         if self._ending or _finishes(data):
             self._ending.append(data)
             return b""
-        data.pop("usage", None)  # A running count, which the final one replaces.
+        for holder in _usage_holders(data):
+            del holder["usage"]  # A running count, which the final one replaces.
         return sse.encode(data)
 
     def finish(self, usage: Json | None, report: Json) -> bytes:
         chunks = [data for data in self._ending if data is not sse.DONE]
-        if not chunks:
+        if not chunks and not self._winner.ending:
             return b""  # Without a finish, `[DONE]` would pass a broken reply off as whole.
+        if not chunks:  # Snowflake sends none.
+            choice = {"index": 0, "delta": {}, "finish_reason": "tool_calls" if self._winner.calls() else "stop"}
+            self._ending.insert(0, {**self._winner.envelope, **self._identity, "choices": [choice]})
+            chunks = self._ending[:1]
         chunks[0]["unstall"] = report
         for chunk in chunks[1:]:
             for choice in chunk.get("choices") or ():
                 choice["finish_reason"] = None  # OpenRouter repeats it with the usage.
-        counted = [chunk for chunk in chunks if chunk.pop("usage", None)]
+        counted = [holder for chunk in chunks for holder in _usage_holders(chunk)]
+        for holder in counted:
+            del holder["usage"]
         if usage:
             (counted or chunks)[-1]["usage"] = usage
         return b"".join(map(sse.encode, self._ending))
@@ -96,8 +106,10 @@ class ChatSplice(Splice[ChatReader]):
             if self._has_role:
                 delta.pop("role", None)
             self._has_role = self._has_role or bool(delta.get("role"))
+            if choice.get("finish_reason") in ("tool_calls", "function_call") and not self._winner.calls():
+                choice["finish_reason"] = "stop"  # A client would wait for the call.
             self._rewrite_reasoning(delta)
-            if self.echoes or (self.teed and self.first.inline.closer):
+            if self.echoes or self._winner.inline.leftover or (self.teed and self.first.inline.closer):
                 self._drop_inline(delta, last=bool(choice.get("finish_reason")))
                 if delta:  # It may have been empty, and so not the choice's own.
                     choice[field] = delta
@@ -127,6 +139,10 @@ class ChatSplice(Splice[ChatReader]):
             visible = self._inline.feed(content)[1] + (self._inline.flush() if last else "")
             if content or visible:
                 delta["content"] = visible
+
+
+def _usage_holders(data: Json) -> list[Json]:
+    return [holder for holder in (*(data.get("choices") or ()), data) if holder.get("usage")]
 
 
 def _finishes(data: Json) -> bool:

@@ -5,10 +5,13 @@ from typing import Any
 from unstall.apis.responses import items, shapes
 from unstall.apis.responses.items import Item, Items
 from unstall.core.reader import HOLD, NEUTRAL, START, THOUGHT, Call, Reader
+from unstall.wire import sse
 from unstall.wire.json import Json, checked, dig
 
 # Events under `response.` that carry no output. Any other that we do not know is output.
-_METADATA = frozenset({"response.metadata", "response.keep_alive"})
+_METADATA = frozenset({"response.metadata", "response.keep_alive", "response.debug"})
+# Items that are bookkeeping. Any other that we do not know is output.
+_BOOKKEEPING = frozenset({"mcp_list_tools", "reasoning_deadline", "current_time_reminder", "configuration_update"})
 # Where the calls that a client runs keep their arguments, by the type of the item.
 _ARGUMENTS = ("arguments", "action", "actions", "operation")
 _SHAPES: dict[str, type[shapes.Event]] = {
@@ -27,7 +30,8 @@ class ResponsesReader(Reader):
     def __init__(self) -> None:
         super().__init__()
         self.items = Items()
-        self.events = 0
+        self._nameless_call = False
+        self.sequence = 0  # The number of the next event.
         self.opening: Json = {}  # The response as `response.created` gave it.
         self.response: Json = {}  # The response as it ended.
 
@@ -38,15 +42,38 @@ class ResponsesReader(Reader):
         thoughts = [item.text("content") or item.text("summary") for item in self.items if item.type == "reasoning"]
         return "\n\n".join(filter(None, [*thoughts, super().reasoning()]))
 
+    @property
+    def thinks_aloud(self) -> bool:
+        last = self.items[-1] if self.items else None
+        return bool(last and not last.closed and any(key[0] == "content" and text for key, text in last.texts.items()))
+
+    def cap_ending(self) -> bytes:
+        events: list[Json] = [
+            {"type": items.ITEM_DONE, "output_index": item.position, "item": item.whole() | {"status": "incomplete"}}
+            for item in self.items
+            if not item.closed
+        ]
+        closing = {event["output_index"]: event["item"] for event in events}
+        output = [closing.get(item.position) or item.whole() for item in self.items]
+        ended = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}, "output": output}
+        events.append({"type": "response.incomplete", "response": self.opening | ended})
+        numbered = enumerate(events, self.sequence)
+        return b"".join(sse.encode({**event, "sequence_number": number}, event["type"]) for number, event in numbered)
+
+    def _latest_thought(self) -> bytearray:
+        last = next((item for item in reversed(self.items[-4:]) if item.type == "reasoning" and item.texts), None)
+        return next(reversed(last.texts.values())) if last else super()._latest_thought()
+
     def _body(self, data: Any) -> None:
         self._terminal(checked(data, shapes.Response), None)
 
     def _event(self, data: Json) -> int:
         kind = data.get("type") or ""
         checked(data, _SHAPES.get(str(kind), shapes.Event))
-        self.events += 1
+        number = data.get("sequence_number")
+        self.sequence = (number if isinstance(number, int) else self.sequence) + 1
         if kind == "error" or data.get("error"):
-            self.problem = "error"
+            self._fail(data.get("error") or data)
         elif kind in items.OPENING:
             if not self.opening:
                 self.opening, self.stored = data["response"], data["response"].get("store")
@@ -63,6 +90,8 @@ class ResponsesReader(Reader):
     def _item_event(self, kind: str, data: Json, item: Item | None) -> int:
         if item is None:
             self.output = self.output or "other_output"
+        elif item.type in _BOOKKEEPING:
+            return THOUGHT
         elif family := items.DELTAS.get(kind):
             self.size += len(data["delta"])
             return self._delta(item, family[2], data["delta"])
@@ -76,7 +105,7 @@ class ResponsesReader(Reader):
         elif (family := items.TEXT_DONE.get(kind)) and family[2]:
             part = {"type": family[2], "text": data.get("text")}
             return self._part(item, family[1], items.position_of(data), part)
-        elif item.type != "reasoning":
+        elif item.type != "reasoning" and not _is_nameless(item.snapshot):
             self.output = self.output or "other_output"
         return NEUTRAL
 
@@ -88,7 +117,7 @@ class ResponsesReader(Reader):
             return self._content(piece)
         if part == "refusal":
             self.problem = "refusal"
-        else:
+        elif not _is_nameless(item.snapshot):
             self.output = self.output or ("other_output" if part else "tool_call")
         return HOLD
 
@@ -106,6 +135,11 @@ class ResponsesReader(Reader):
         return shown if news else HOLD if item.type == "message" else NEUTRAL
 
     def _whole(self, item: Item, snapshot: Json) -> int:
+        if item.type in _BOOKKEEPING:
+            return NEUTRAL
+        if _is_nameless(snapshot):
+            self.withholds = self._nameless_call = True
+            return HOLD
         if item.type not in ("message", "reasoning"):
             hosted = call_of(snapshot) is None
             self.output = "other_output" if hosted else self.output or "tool_call"
@@ -127,9 +161,9 @@ class ResponsesReader(Reader):
         status = response.get("status") or status
         reason = dig(response, "incomplete_details", "reason")
         if status == "failed" or response.get("error"):
-            self.problem = "error"
+            self._fail(response.get("error"))
         elif status == "completed":
-            self._end("stop")
+            self._end("broken_call" if self._nameless_call else "stop")
             if response.get("end_turn") is False and not self.output:
                 self.problem = "end_turn"
         elif status == "incomplete" and reason == "max_output_tokens":
@@ -138,6 +172,10 @@ class ResponsesReader(Reader):
             self.problem = "background"
         else:
             self.problem = "filter" if reason == "content_filter" else "unknown_finish"
+
+
+def _is_nameless(item: Json) -> bool:
+    return item["type"] == "function_call" and item.get("name") == ""
 
 
 def call_of(item: Any) -> Call | None:

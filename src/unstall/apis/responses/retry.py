@@ -5,9 +5,10 @@ from typing import Any, ClassVar
 from unstall.apis.responses import shapes
 from unstall.apis.responses.items import part_of
 from unstall.apis.responses.read import call_of
+from unstall.apis.switches import NO_OWN_FORMAT, SwitchedRequest
 from unstall.core.reader import Call, Reader
-from unstall.core.request import Exchanges, Request, Summary, since_user
-from unstall.wire.json import Json, dig
+from unstall.core.request import Exchanges, Summary, since_user
+from unstall.wire.json import Json, dig, merge
 
 
 class ResponsesSummary(Summary):
@@ -27,16 +28,22 @@ class ResponsesSummary(Summary):
         return bool(reply.stored or self.store or self.previous_response_id)
 
 
-class ResponsesRequest(Request):
+class ResponsesRequest(SwitchedRequest):
     SHAPE = shapes.Request
     HISTORY = "input"
     CAP_FIELDS = ("max_output_tokens",)
-    NO_FORMAT: ClassVar[Json] = {"text": {"format": None}}
+    NO_FORMAT: ClassVar[Json] = {"text": {"format": None}, **NO_OWN_FORMAT}
 
     def _read(self, body: Json, history: Any) -> None:
         items = _items(history)
         # Codex declares some tools in input items.
-        tools = [tool for holder in (body, *items) for tool in holder.get("tools") or ()]
+        tools = [tool for holder in (body, *items) for tool in _tools_of(holder)]
+        updates = [item for item in items if item.get("type") == "configuration_update"]
+        efforts = [effort for update in updates if (effort := dig(update, "reasoning", "effort"))]
+        formats = [wanted for holder in (body, *updates) if (wanted := dig(holder, "text", "format"))]
+        self.updated_effort = str(efforts[-1]) if efforts else None
+        self._updates_format = any(dig(update, "text", "format") for update in updates)
+        items = [item for item in items if item.get("type") != "configuration_update"]
         choice = body.get("tool_choice")
         self.has_tools = bool(tools) or bool(body.get("prompt"))  # A stored prompt can bring tools of its own.
         if choice != "none":
@@ -45,7 +52,10 @@ class ResponsesRequest(Request):
             ]
         if choice == "required" or (isinstance(choice, dict) and choice.get("mode") != "auto"):
             self.forced_tool = dig(choice, "name") if dig(choice, "type") in ("function", "custom") else ""
-        self._set_format(dig(body, "text", "format", "type"), dig(body, "text", "format", "schema"))
+        for wanted in formats[-1:]:
+            self._set_format(dig(wanted, "type"), dig(wanted, "schema"))
+        self._read_own_formats()
+        self.has_stop_strings = bool(body.get("stop"))
         self.job_calls = [call for item in since_user(items) if (call := call_of(item))]
         self.after_tool = bool(items) and _is_result(items[-1])
         self.last_round, self.previous_id = _last_round(items), body.get("previous_response_id")
@@ -66,6 +76,20 @@ class ResponsesRequest(Request):
         thought = {"type": "reasoning", "summary": [], "content": [part_of("reasoning_text", reasoning)]}
         return {**body, "input": [*_items(body.get("input")), thought]}
 
+    def patched(self, retry: Json, patch: Json) -> Json:
+        """What the history has set, only a later `configuration_update` changes."""
+        update: Json = {}
+        if self.updated_effort and (effort := dig(patch, "reasoning", "effort")):
+            update, patch = {"reasoning": {"effort": effort}}, {**patch, "reasoning": retry.get("reasoning")}
+        if self._updates_format and patch is self.NO_FORMAT:
+            update["text"] = {"format": {"type": "text"}}
+        if update:
+            *earlier, last = items = _items(retry["input"])
+            if last.get("type") == "configuration_update":  # Two in a row are refused.
+                items, update = earlier, merge(last, update)
+            retry = {**retry, "input": [*items, {"type": "configuration_update", **update}]}
+        return merge(retry, patch)
+
     def instructed(self, lines: list[str]) -> Json:
         """The request with `lines` at the end of its instructions, which no later turn inherits."""
         instructions = "\n\n".join(filter(None, [self.body.get("instructions"), *lines]))
@@ -74,6 +98,11 @@ class ResponsesRequest(Request):
 
 def _items(given: str | list[Json] | None) -> list[Json]:
     return [_user(given)] if isinstance(given, str) else given or []
+
+
+def _tools_of(holder: Json) -> list[Json]:
+    tools: Json | list[Json] = holder.get("tools") or []
+    return tools if isinstance(tools, list) else [*(tools.get("add") or ()), *(tools.get("replace") or ())]
 
 
 def _exemption(body: Json, items: list[Json]) -> str | None:

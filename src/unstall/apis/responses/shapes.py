@@ -55,10 +55,15 @@ class Tool(Struct):
     tools: list[Tool] | None = None  # Of a namespace.
 
 
+class ToolUpdate(Struct):
+    add: list[Tool] | None = None
+    replace: list[Tool] | None = None
+
+
 class InputItem(Struct):
     id: str | None = None
     call_id: str | None = None
-    tools: list[Tool] | None = None
+    tools: list[Tool] | ToolUpdate | None = None
 
 
 class Request(Struct):

@@ -27,8 +27,8 @@ class ResponsesSplice(Splice[ResponsesReader]):
         self._unseen = [data for raw in held if (data := sse.payload(raw)) and "type" in data] if teed else []
         announced = [item for item in first.items if item.announced] if teed else []
         self._shown = announced[: len(announced) - sum(data["type"] == items.ITEM_ADDED for data in self._unseen)]
-        number = self._unseen[0].get("sequence_number") if self._unseen else 0
-        self._sequence = number if isinstance(number, int) else first.events
+        number = self._unseen[0].get("sequence_number") if self._unseen else first.sequence * teed
+        self._sequence = number if isinstance(number, int) else first.sequence
         self._ending_number = number
         self._terminal: Json | None = None
         self._trailer = b""
@@ -43,7 +43,9 @@ class ResponsesSplice(Splice[ResponsesReader]):
     def open(self, winner: ResponsesReader) -> bytes:
         earlier = [item.whole() for item in self._shown]
         inline = bool(self.first.inline.closer) and any(item.type == "message" for item in self._shown)
-        self._output = Output(earlier, winner.items, nudged=self.nudged, drop_inline=inline, echoes=self.echoes)
+        self._output = Output(
+            earlier, winner.items, nudged=self.nudged, drop_inline=inline or winner.inline.leftover, echoes=self.echoes
+        )
         return self._emit(self._close_first(earlier, inline))
 
     def event(self, data: Json) -> bytes:
@@ -81,13 +83,13 @@ class ResponsesSplice(Splice[ResponsesReader]):
             if data and data.get("type") in items.TERMINAL:
                 data["response"]["unstall"] = report
                 events[position] = sse.encode(data, data["type"])
-            if data and renumber:
+            if data and renumber and "type" in data:
                 events[position] = self._emit([data])
         return b"".join(events)
 
     def fail(self, error: Json, report: Json) -> bytes:
         # Of all codes, this is the one that every client shows and none retries.
-        error = {**error, "code": "invalid_prompt"}
+        error = error if error["code"] == "rate_limit_exceeded" else {**error, "code": "invalid_prompt"}
         response = {
             **self._restored(self.first.response),
             "status": "failed",

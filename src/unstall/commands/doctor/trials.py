@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from unstall.apis.switches import SWITCHES
 from unstall.commands.client import Api, Reply
-from unstall.core.switches import SWITCHES
 from unstall.wire.json import Json
 
 _STOCK = "37 crates of 23 bolts. It ships 148 bolts, receives 12 crates of 19, and packs all its bolts in bags of 17."

@@ -23,7 +23,7 @@ class Figures:
                     self.retries += count
                 elif name == "unmetered_retries":
                     self.unmetered += count
-        self.turns, self.stalls, self.at_cap = turns.total(), stalls.total(), causes["cap"]
+        self.turns, self.stalls, self.causes = turns.total(), stalls.total(), causes
         # A turn that failed or was cancelled before it could stall says nothing about the model.
         self.answered = turns["healthy"] + turns["left_alone"] + self.stalls
         self.recovered, self.observed = stalls["recovered"], stalls["observed"]

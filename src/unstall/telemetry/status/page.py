@@ -35,6 +35,7 @@ def render(history: History, mode: str, address: str) -> str:
         mode=mode,
         address=address,
         total=in_all(history.metrics),
+        skipped=sum(history.metrics.reasons["failed", reason] for reason in ("retry_budget", "retry_after")),
         empty=history.metrics.reasons["left_alone", "empty"],
         models=dict(sorted(models.items(), key=lambda item: (-item[1].stalls, -item[1].answered))),
         highest_rate=max((each.stalls / each.answered for each in models.values()), default=0),

@@ -1,0 +1,64 @@
+"""The markup that models write around thoughts and calls. It reaches us when a server's parser misses it."""
+
+import re
+from typing import NamedTuple
+
+
+class ThinkTags(NamedTuple):
+    family: str
+    opener: str
+    closer: str
+
+
+THINK_TAGS = (
+    ThinkTags("DeepSeek, Qwen, GLM and most others", "<think>", "</think>"),
+    ThinkTags("Claude", "<thinking>", "</thinking>"),
+    ThinkTags("Gemini", "<thought>", "</thought>"),
+    ThinkTags("Bedrock", "<reasoning>", "</reasoning>"),
+    ThinkTags("MiniMax", "<mm:think>", "</mm:think>"),
+    ThinkTags("Seed", "<seed:think>", "</seed:think>"),
+    ThinkTags("K2 Horizon", "<ifm|think>", "</ifm|think>"),
+    ThinkTags("Kimi", "\u25c1think\u25b7", "\u25c1/think\u25b7"),
+    ThinkTags("Kimi K3", "<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+    ThinkTags("Mistral", "[THINK]", "[/THINK]"),
+    ThinkTags("Gemma 4", "<|channel>thought", "<channel|>"),
+    ThinkTags("gpt-oss", "<|channel|>analysis<|message|>", "<|end|>"),
+    ThinkTags("Cohere", "<|START_THINKING|>", "<|END_THINKING|>"),
+    ThinkTags("Apertus", "<|inner_prefix|>", "<|inner_suffix|>"),
+    ThinkTags("Inkling", "<|content_thinking|>", "<|end_message|>"),
+)
+
+# Tokens that end a turn or a part of it. Before any answer they are leftovers, as a closing think tag is.
+CONTROL_TOKENS = {
+    "Qwen": ("<|im_end|>", "<|endoftext|>", "</tool_call>"),
+    "DeepSeek": ("<\uff5cend\u2581of\u2581sentence\uff5c>",),
+    "Llama": ("<|eot_id|>", "<|eom_id|>", "<|eot|>"),
+    "Mistral": ("</s>",),
+    "GLM": ("<|user|>", "<|assistant|>", "<|observation|>"),
+    "Gemma": ("<end_of_turn>", "<eos>", "<turn|>", "<tool_call|>"),
+    "gpt-oss": ("<|return|>", "<|call|>", "<|start|>assistant", "<|channel|>final<|message|>"),
+    "Kimi": ("<|tool_calls_section_end|>",),
+}
+
+# The ways in which models write a call as text. NAME stands for the tool's name.
+_CALL_MARKUP = {
+    "JSON": r"""["'](?:name|function|tool|tool_name)["']\s{0,9}:\s{0,9}["']NAME["']\s{0,9},\s{0,40}["'](?:arg|param|input)""",  # noqa: E501
+    "JSON, name last": r"""[}\]"]\s{0,9},\s{0,40}["']name["']\s{0,9}:\s{0,9}["']NAME["']\s{0,40}}""",
+    "Hermes, GLM, K2 Horizon": r"""<(?:ifm\|)?tool_call>\s{0,9}(?:{\s{0,40}"name"\s{0,9}:\s{0,9}")?NAME""",
+    "Qwen Coder, MiniMax, DSML": r"""<(?:\w{1,9}:|\uff5cDSML\uff5c ?)?(?:function|invoke)(?:=| name=")NAME""",
+    "Mistral": r"\[TOOL_CALLS\]\s{0,9}NAME",
+    "gpt-oss": r"\bto=\s{0,9}NAME",
+    "DeepSeek V3, Kimi": r"(?:tool.sep.>|tool.call.begin[|\uff5c]>)\s{0,9}NAME",
+    "Gemma 4": r"\bcall:NAME\s?{",
+    "Llama, LFM": r"<\|(?:python_tag|python_start|tool_call_start)\|>\s{0,9}\[?NAME[(.]",
+    "ours, in a correction": r"^I called NAME with ",
+    # Only as the bare last line: in a fence or amid prose, it is likelier an example, which must not be run.
+    "Python": r"^[ \t\[]{0,9}NAME\(\s{0,40}(?:\w{1,64}\s?=[^=]|{).{0,4000}\)\]?\s{0,9}\Z",
+}
+WRITTEN_CALLS = tuple(
+    re.compile(pattern.replace("NAME", r"(?:functions\.)?([\w.-]{1,128})"), re.MULTILINE)
+    for pattern in _CALL_MARKUP.values()
+)
+
+ANY_OPENER = "|".join(re.escape(tags.opener) for tags in THINK_TAGS)
+ANY_CLOSER = "|".join(re.escape(tags.closer) for tags in THINK_TAGS)
