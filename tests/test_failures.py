@@ -110,9 +110,9 @@ async def test_a_cut_stream_arrives_whole_up_to_the_cut(streamed, upstream, serv
     reply = streamed.reply("Hm.", "\n")
     reply.pieces[-1:] = [b"data: {", CUT]
     upstream.script(reply)
-    seen = b""
+    proxy, seen = await serve(stream_mode=stream_mode, steps_after_cut="", steps_after_stop=""), b""
     with pytest.raises(httpx.RemoteProtocolError):
-        async with (await serve(stream_mode=stream_mode)).open(streamed) as response:
+        async with proxy.open(streamed) as response:
             async for chunk in response.aiter_raw():
                 seen += chunk
     assert (seen, len(upstream.requests)) == (reply.body, 1)

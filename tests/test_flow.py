@@ -55,7 +55,8 @@ async def test_a_body_may_end_with_its_connection_only_if_it_has_no_length(upstr
     assert (seen, ended) == (b"onetwo", whole)
 
 
-async def test_broken_framing_in_mid_stream_breaks_the_reply(upstream, proxy):
+async def test_broken_framing_in_mid_stream_breaks_the_reply(upstream, serve):
+    proxy = await serve(steps_after_cut="")
     head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
     thought = event(chunk(reasoning_content="Hm."))
     upstream.script(Reply([], before=[head, b"%x\r\n%b\r\n" % (len(thought), thought), 0.02, b"zz\r\n", 30]))

@@ -72,7 +72,7 @@ def test_white_space_before_the_start_of_a_tag_is_not_scanned_again():
 
 BULK = [[]] * 300
 FLOODS = {
-    "calls": (CHAT, lambda n: chunk(tool_calls=[{"index": n}])),
+    "calls": (CHAT, lambda n: chunk(tool_calls=[{"index": n, "id": "c"}])),
     "items": (RESPONSES, lambda n: {"type": "response.output_item.added", "item": {"type": "reasoning", "x": BULK}}),
     "parts": (RESPONSES, lambda n: {"type": "response.reasoning_text.delta", "content_index": n, "delta": ""}),
     "terminal events": (

@@ -123,7 +123,8 @@ async def test_words_before_a_call_are_not_taken_for_structured_output(wire, ups
 
 
 async def test_a_retry_whose_call_got_lost_is_corrected(upstream, proxy):
-    upstream.script(CHAT.reply("Hm."), stream(chunk("tool_calls", content="Sending.")), CHAT.reply(calls=[SEND]))
+    lost = stream(chunk("function_call_filter: MALFORMED_FUNCTION_CALL", content="Sending."))
+    upstream.script(CHAT.reply("Hm."), lost, CHAT.reply(calls=[SEND]))
     seen = CHAT.read(await proxy.ask(CHAT, CHAT.request(**TOOLS)))
     assert (seen.text, seen.calls) == ("", [SEND])
 

@@ -74,6 +74,13 @@ CHAT_STALLS = {
     "only in SGLang's usage": (stream(ROLE, STOP, usage(reasoning_tokens=5), DONE), "stop", None),
     "a native clean stop": (stream(THINKS, chunk("stop", choice={"native_finish_reason": "STOP"})), "stop", "Hm."),
     "end-of-turn token": (stream(THINKS, chunk("stop", choice={"stop_reason": 151645})), "stop", "Hm."),
+    "an unknown field": (stream(THINKS, chunk(hologram=[{"a": 1}]), STOP), "stop", "Hm."),
+    "a blank call": (stream(THINKS, chunk(tool_calls=[{"index": 0}]), chunk("length")), "cap", "Hm."),
+    "no finish": (stream(THINKS, DONE), "cut", "Hm."),
+    **{
+        f"finish {finish}": (stream(THINKS, chunk(finish), DONE), "cut", "Hm.")
+        for finish in ("error", "network_error", "abort", "insufficient_system_resource")
+    },
     "Azure's empty chunks": (
         stream({"id": "", "choices": []}, THINKS, STOP, {"id": "", "choices": [{"index": 0}]}, DONE),
         "stop",
@@ -182,14 +189,18 @@ NO_STALLS = {
     "text that starts like a tag": (CHAT, contents("<th", "ead>"), "text"),
     "text that ends like a tag": (CHAT, stream(THINKS, chunk(content="<"), STOP), "text"),
     "a tag that is not first": (CHAT, contents("Use <think>", "</think>"), "text"),
-    "a partial call": (CHAT, stream(THINKS, chunk(tool_calls=[{"index": 0}]), chunk("length")), "tool_call"),
+    "a partial call": (
+        CHAT,
+        stream(THINKS, chunk(tool_calls=[{"function": {"name": "f"}}]), chunk("length")),
+        "tool_call",
+    ),
     "an old-style call": (CHAT, stream(THINKS, chunk(function_call={"name": "f"}), STOP), "tool_call"),
     "a clean stop with no thought": (CHAT, CHAT.reply(), "empty"),
     "vLLM's stop string": (CHAT, stream(THINKS, chunk("stop", choice={"stop_reason": "END"})), "stop_string"),
     "SGLang's stop string": (CHAT, stream(THINKS, chunk("stop", choice={"matched_stop": "END"})), "stop_string"),
-    "no finish": (CHAT, stream(THINKS, DONE), "no_finish"),
+    "no thought and no finish": (CHAT, stream(ROLE, DONE), "no_finish"),
     **{
-        f"finish {finish}": (CHAT, stream(THINKS, chunk(finish), DONE), "unknown_finish")
+        f"no thought, finish {finish}": (CHAT, stream(ROLE, chunk(finish), DONE), "unknown_finish")
         for finish in ("error", "network_error", "abort", "insufficient_system_resource")
     },
     **{
@@ -212,7 +223,7 @@ NO_STALLS = {
     "Groq's error": (CHAT, stream(THINKS, {**STOP, "x_groq": {"error": "over capacity"}}), "error_event"),
     **{
         field: (CHAT, stream(THINKS, chunk(**{field: [{"a": 1}]}), STOP), "other_output")
-        for field in ("audio", "images", "executed_tools", "hologram")
+        for field in ("audio", "images", "executed_tools", "video_url", "web_search")
     },
     "an image part": (CHAT_JSON, message(content=[{"type": "image_url"}], reasoning="Hm."), "other_output"),
     "a Responses refusal": (RESPONSES, responses([REFUSAL]), "refusal"),
@@ -223,7 +234,7 @@ NO_STALLS = {
     "an unknown reason": (RESPONSES, responses(cut=True, incomplete_details={"reason": "new"}), "unknown_finish"),
     "a failed response": (RESPONSES, responses(status="failed"), "error_event"),
     "the turn is not over": (RESPONSES, responses(end_turn=False), "end_turn"),
-    "no terminal event": (RESPONSES, Reply(responses().pieces[:-1], SSE), "no_finish"),
+    "no thought and no terminal event": (RESPONSES, Reply(RESPONSES.reply().pieces[:-1], SSE), "no_finish"),
 }
 
 

@@ -226,7 +226,7 @@ def test_memory_and_the_page_stop_growing():
 
     tracemalloc.start()
     try:
-        first, second = a_day(), a_day()
+        _, first, second = a_day(), a_day(), a_day()  # The first day's counts are small, shared integers.
     finally:
         tracemalloc.stop()
     assert second - first < first / 3

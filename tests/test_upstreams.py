@@ -43,8 +43,8 @@ async def test_gemini_shows_hidden_thinking_only_in_the_total(upstream, proxy, u
 @pytest.mark.parametrize(
     ("choice", "reason"),
     [
-        ({"provider_specific_fields": {"native_finish_reason": "network_error"}}, "unknown_finish"),
-        ({"provider_specific_fields": {"native_finish_reason": "ERROR"}}, "unknown_finish"),
+        ({"provider_specific_fields": {"native_finish_reason": "sensitive"}}, "unknown_finish"),
+        ({"provider_specific_fields": {"native_finish_reason": "ERROR_TOXIC"}}, "unknown_finish"),
         ({"provider_specific_fields": {"stop_reason": "END"}}, "stop_string"),
         ({"native_finish_reason": "stop_sequence"}, "stop_string"),
     ],
@@ -58,7 +58,11 @@ async def test_a_finish_that_a_gateway_renamed_to_stop_is_left_alone(upstream, p
 
 
 @pytest.mark.parametrize(
-    ("message", "native"), [({}, "MALFORMED_FUNCTION_CALL"), ({"reasoning_content": "Hm."}, "STOP")]
+    ("message", "native"),
+    [
+        ({}, "MALFORMED_FUNCTION_CALL"),
+        *(({"reasoning_content": "Hm."}, each) for each in ("STOP", "network_error", "ERROR")),
+    ],
 )
 async def test_a_stall_under_a_finish_that_litellm_renamed_is_recovered(upstream, proxy, message, native):
     stall = whole(message, provider_specific_fields={"native_finish_reason": native})

@@ -9,7 +9,12 @@ from tests.harness.wires import WIRES
 from tests.stress.client import Got
 
 # The proxy's settings by model, so that one proxy tees and buffers.
-MODELS = {"tee": {"stream_mode": "tee"}, "buffer": {"stream_mode": "buffer"}, "hasty": {"recovery_timeout": 0.5}}
+_FORMS = {"tee": {"stream_mode": "tee"}, "buffer": {"stream_mode": "buffer"}}
+_NO_LADDERS = {"steps_after_stop": [], "steps_after_cut": []}
+MODELS = _FORMS | {f"only-{name}": table | _NO_LADDERS for name, table in _FORMS.items()}
+MODELS["hasty"] = {"recovery_timeout": 0.5}
+# A story fixes the number of requests, which the retry budget would make depend on other turns.
+MODELS = {name: table | {"retry_budget": 0} for name, table in MODELS.items()}
 KEYS = 8
 
 
@@ -89,7 +94,16 @@ def no_reply(turn, rng):
     turn.replies, turn.ending = [_no_reply(rng)], "bad_gateway"
 
 
+def cut_thought(turn, rng):
+    turn.wire = rng.choice([wire for wire in WIRES if wire.streamed])
+    turn.ask(turn.model)
+    reply = turn.stall()
+    turn.replies = [_stopped(reply, reply.body.index(b"thought3"), rng.choice([CUT, SHUT])), turn.success()]
+    turn.ending = "recovered"
+
+
 def broken_reply(turn, rng):
+    turn.ask(f"only-{turn.model}")
     reply = rng.choice([turn.stall, turn.success])()
     turn.replies = [_stopped(reply, rng.randrange(len(reply.body) - 20), rng.choice([CUT, RESET, SHUT]))]
     turn.ending = "broken"
@@ -142,6 +156,7 @@ MIXED = ORDERLY | {
     garbage: 5,
     no_reply: 4,
     broken_reply: 7,
+    cut_thought: 4,
     failed_retry: 7,
     silent_retry: 2,
     broken_retry: 3,

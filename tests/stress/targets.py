@@ -10,6 +10,7 @@ from tests.stress.dry import DryRun
 from unstall.apis import APIS
 from unstall.core.carry import Carry
 from unstall.core.ladder import MAX_STEP_DOWNS
+from unstall.core.markup import CONTROL_TOKENS, THINK_TAGS
 from unstall.core.think import InlineThought
 from unstall.core.verdict import EXHAUSTED
 from unstall.wire import sse
@@ -18,8 +19,12 @@ from unstall.wire.json import UNREADABLE, dig, loads
 TOKENS = (
     *("\n", "\r", "\r\n", "\n\n", " ", "data:", "data: ", ":", "[DONE]", "{}", "x", "\u2028", "\ufeff"),
     *("<think>", "</think>", "<thinking>", "</thinking>", "<thought>", "</thought>", "<", "</", "think", ">", "<|a|>"),
+    *("[THINK]", "[/THINK]", "<|channel>thought", "<channel|>", "<|im_end|>", "<|"),
 )
 _THOUGHT = re.compile(r"\s*<(think|thinking|thought)>(.*?)(</\1>|\Z)(.*)", re.DOTALL)
+_LEFTOVERS = "|".join(map(re.escape, itertools.chain((t.closer for t in THINK_TAGS), *CONTROL_TOKENS.values())))
+_LEFTOVER = re.compile(rf"\s*(?:{_LEFTOVERS})()()")
+_BLOCKS = [re.compile(rf"(?s)\s*{re.escape(t.opener)}(.*?)({re.escape(t.closer)}|\Z)") for t in THINK_TAGS]
 
 
 def splitter(data):
@@ -36,11 +41,14 @@ def think(data):
     text, inline = data[4:].decode(errors="replace"), InlineThought()
     pairs = [inline.feed(piece) for piece in _cut(text, data[:4])]
     thought, visible = "".join(pair[0] for pair in pairs), "".join(pair[1] for pair in pairs) + inline.flush()
-    block = _THOUGHT.fullmatch(text)
-    assert visible.lstrip() == (block[4] if block else text).lstrip()
-    whole = block[2] if block else ""
+    whole, closer = "", ""
+    while block := next(filter(None, (form.match(text) for form in (*_BLOCKS, _LEFTOVER))), None):
+        whole, closer, text = whole + block[1], block[2], text[block.end() :]
+    assert visible.lstrip() == text.lstrip()
     # Of a block that is never closed, what might have become the closing tag is not given out.
-    assert thought == whole or (not block[3] and any(thought + inline.closer[:n] == whole for n in range(11)))
+    assert thought == whole or (
+        not closer and whole.startswith(thought) and inline.closer.startswith(whole[len(thought) :])
+    )
 
 
 def carry(data):

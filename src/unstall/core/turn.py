@@ -372,11 +372,12 @@ class Turn:
         self._close_retry(failed=result != "left_alone")
         self._settle(result, reason)
         report = self.outcome().report()
-        if self._outcome.cause == "cut" and first.streamed:  # That failure is not ours to smooth over.
-            first.take()
+        # A cut is a failure already, and the client may know what to do about it.
+        if self._client.policy.on_exhausted == "pass" or result == "left_alone" or self._outcome.cause == "cut":
+            if not first.streamed:
+                return self._end(self._splice.own_body(report))
+            first.take()  # The splice has these events, but not one that was left unfinished.
             return self._end(self._splice.give_up(report) + first.take_all(), Abort() if first.broken else None)
-        if self._client.policy.on_exhausted == "pass" or result == "left_alone":
-            return self._end(self._splice.give_up(report) if first.streamed else self._splice.own_body(report))
         failure, headers = verdict.error_for(reason, self._client.api, self._budget, self._clock())
         error = self._client.api.error(failure)
         if not self._outbox.started:

@@ -106,6 +106,7 @@ class ChatReader(Reader):
             elif field in REASONING_FIELDS:
                 kind = self._reason(field, value)
             elif field == "tool_calls":
+                self.withholds = True  # Clients make a call even of a blank entry.
                 for call in value:
                     self._call(call)
             elif field == "function_call":
