@@ -260,3 +260,9 @@ async def test_the_proxy_variables_are_followed(upstream, serve, monkeypatch, by
     finally:
         await middleman.stop()
     assert [request.target for request in middleman.requests] == ([] if bypassed else [f"{upstream.origin}/v1/models"])
+
+
+@pytest.mark.parametrize("value", ["of", "disabled", "observe, please"])
+async def test_an_unknown_value_of_our_header_is_refused(upstream, proxy, value):
+    response = await proxy.ask(CHAT, headers={"x-unstall": value})
+    assert (response.status_code, response.json()["error"]["code"], upstream.requests) == (400, "invalid_header", [])

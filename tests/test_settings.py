@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from unstall.config.errors import UsageError
-from unstall.config.settings import Settings
+from unstall.config.settings import TABLES, Settings
 from unstall.config.sources import load
 
 URL = "http://127.0.0.1:8000/v1"
@@ -51,6 +51,7 @@ def test_the_most_particular_table_wins_and_inherits_the_rest(given, order):
         f'"{URL}"',
         f"{URL}/chat/completions",
         f"{URL}/responses/",
+        f"{URL}/messages",
         URL.upper(),
         f"{URL[:-3]}//v1//",
     ],
@@ -81,6 +82,47 @@ def test_a_variable_as_people_type_it(given, name, typed, value):
     assert getattr(given(**{name: typed}), name.lower()) == value
 
 
+@pytest.mark.parametrize(
+    "sources",
+    [
+        {"flags": {"upstream": [URL, "My-B=http://b/v1?k=1"]}},
+        {"flags": {"upstream": [f" '{URL}' ", 'my-b = "http://b/v1/responses?k=1"']}},
+        {"flags": {}, "UPSTREAM": f"{URL}, my-b=http://b/v1?k=1"},
+        {"flags": {}, "UPSTREAM": f"my-b=http://b/v1?k=1 {URL}"},
+        {"file": '[Upstreams.My-B]\nURL = "http://b/v1/?k=1"'},
+        {"file": '[upstreams]\nmy-b = "http://b/v1?k=1"'},
+        {"flags": {}, "file": f'upstream = ["{URL}", "my-b=http://b/v1?k=1"]'},
+    ],
+)
+def test_named_upstreams_as_people_give_them(given, sources):
+    urls = {name: own.upstream for name, own in given(**sources).by_upstream().items()}
+    assert urls == {"default": URL, "my-b": "http://b/v1?k=1"}
+
+
+def test_a_models_table_beats_an_upstreams_which_beats_the_rest(given):
+    file = "carry_chars = 1\n[upstreams.b]\nurl = 'http://old'\nmax_retries = 3\n[models.m]\nmax_retries = 4"
+    own = given(file, {"upstream": ["b=http://new"], "max_retries": "1"}).by_upstream()["b"]
+    assert (own.upstream, own.carry_chars, own.max_retries, own.policy("m").max_retries) == ("http://new", 1, 3, 4)
+
+
+@pytest.mark.parametrize("sources", [{"flags": {"mode": "OFF"}}, {"flags": {}, "MODE": "off"}])
+def test_mode_off_from_outside_the_file_switches_off_every_table(given, sources):
+    file = "[upstreams.b]\nurl = 'http://b'\nmode = 'recover'\n[models.m]\nmode = 'recover'"
+    own = given(file, **sources).by_upstream()["b"]
+    assert (own.highest_mode, own.policy("m").mode) == ("off", "off")
+
+
+@pytest.mark.parametrize(("xdg", "port"), [("{}/xdg", 1), ("", 2), (".", 2), ("{}/empty", 8484)])
+def test_the_users_own_file_is_read_and_none_in_the_working_directory(given, tmp_path, monkeypatch, xdg, port):
+    for number, folder in enumerate(("xdg", "home/.config", "clone", "clone/.config"), 1):
+        (tmp_path / folder / "unstall").mkdir(parents=True)
+        (tmp_path / folder / "unstall/config.toml").write_text(f"port = {number}")
+    monkeypatch.chdir(tmp_path / "clone")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", xdg.format(tmp_path))
+    assert (given().port, given(file="").port) == (port, 8484)
+
+
 def test_a_file_saved_on_windows(given):
     settings = given('\ufeffMax-Retries = 3\r\nnudge = """Caf\u00e9\r\nnow"""\r\n[Models."m"]\r\nMODE = "OFF"\r\n')
     assert (settings.max_retries, settings.nudge, settings.policy("m").mode) == (3, "Caf\u00e9\nnow", "off")
@@ -106,6 +148,16 @@ def test_the_variables_of_a_kubernetes_service_do_not_stop_the_start(given):
         ),
         ({"flags": {"upstream": "http://localhost:8484/v1"}}, "unstall's own address"),
         ({"flags": {"upstream": URL, "config": "nowhere.toml"}}, "cannot read nowhere.toml: No such file"),
+        ({"flags": {"upstream": [URL, "http://b"]}}, "--upstream: only one upstream can be without a name"),
+        ({"flags": {"upstream": ["b=http://a", "B=http://b"]}}, "the name b is given twice"),
+        ({"flags": {"upstream": ["a+b=http://a"]}}, "an upstream's name is up to 64 letters"),
+        ({"flags": {"upstream": ["b=http://localhost:8484"]}}, "upstream b: .*own address"),
+        ({"file": "[upstreams.default]\nurl = 'http://b'"}, 'upstreams."default" in .*choose another$'),
+        ({"file": "[upstreams.b]\nmode = 'off'"}, 'upstreams."b".url in .*: is not set'),
+        ({"file": "[upstreams.b]\nurl = 'b/v1?key=k'"}, "must be a URL .*/v1$"),
+        ({"file": "[upstreams.b]\nurl = 'http://b'\nport = 1"}, "cannot be set for one upstream"),
+        ({"file": "[upstream.b]\nurl = 'http://b'"}, r"write \[upstreams.NAME\]"),
+        ({"file": "[upstreams.b]\nurl = 'http://b'\nsteps_after_cap = 'fallback'"}, "upstream b: .*fallback_model"),
         ({"MAX_RETRYS": "1"}, r"UNSTALL_MAX_RETRYS: unknown setting; did you mean max_retries\?"),
         ({"MAX_RETRIES": "6"}, "UNSTALL_MAX_RETRIES: should be less than or equal to 5, not '6'"),
         ({"STEPS_AFTER_CAP": "nudge, pray"}, "UNSTALL_STEPS_AFTER_CAP: should be 'resend', .* not 'pray'"),
@@ -135,4 +187,4 @@ def test_a_mistake_stops_the_start_with_a_line_that_names_it(given, sources, mes
 
 def test_the_manual_lists_every_setting_and_no_other():
     manual = (Path(__file__).parent.parent / "docs" / "settings.md").read_text()
-    assert set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == set(Settings.model_fields) - {"models"}
+    assert set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == set(Settings.model_fields) - set(TABLES)

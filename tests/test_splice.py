@@ -279,6 +279,7 @@ async def test_on_exhausted_error_fails_the_turn_in_a_way_that_is_not_retried(wi
         ("observe", "recover", ["observed"]),
         ("recover", "Observe", ["observed"]),
         ("recover", "off", []),
+        ("recover", "False", []),
         ("off", "observe", []),
     ],
 )

@@ -5,7 +5,7 @@ import sys
 from importlib.metadata import version
 
 from unstall.config.errors import UsageError
-from unstall.config.settings import Settings
+from unstall.config.settings import TABLES, Settings
 lazy from unstall.commands.demo.show import demo
 lazy from unstall.commands.doctor.visit import doctor
 lazy from unstall.commands.serve import serve
@@ -41,11 +41,12 @@ def _parser() -> argparse.ArgumentParser:
     ).add_argument
     add("--config", metavar="FILE", help="a TOML file of settings")
     first = ("upstream", "host", "port")
-    for name in (*first, *(name for name in Settings.model_fields if name not in (*first, "models"))):
+    for name in (*first, *(name for name in Settings.model_fields if name not in (*first, *TABLES))):
         field = Settings.model_fields[name]
-        shown = isinstance(field.default, str | int | float)
+        shown = isinstance(field.default, str | int | float) and field.default != ""
         default = f" (default: {str(field.default).lower()})" if shown else ""
         switch = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
+        switch |= {"action": "append"} if name == "upstream" else {}
         add(f"--{name.replace('_', '-')}", metavar="X", help=f"{field.description}{default}", **switch)  # type: ignore[arg-type]
 
     add = commands.add_parser("demo", help="show a recovery on a scripted upstream; needs no model or key").add_argument

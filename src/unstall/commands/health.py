@@ -5,11 +5,11 @@ import sys
 import httpx
 
 from unstall.config.errors import UsageError
-from unstall.config.sources import load
+from unstall.config.sources import Sources
 
 if __name__ == "__main__":
     try:
-        settings = load({"upstream": "http://unused.invalid"})  # The server may have the real one from a flag.
+        settings = Sources({}).settings()
         host = (settings.admin_host or settings.host).strip("[]")
         address = "127.0.0.1" if host in ("0.0.0.0", "::") else host
         url = httpx.URL(scheme="http", host=address, port=settings.admin_port or settings.port, path="/healthz")

@@ -4,13 +4,15 @@ import contextlib
 import gc
 import logging
 
+from unstall.config.settings import Settings
 from unstall.config.sources import load
+from unstall.config.urls import shown
 from unstall.proxy.app import App
 from unstall.proxy.server import ProxyServer
 from unstall.telemetry.logs import LibraryLogs
 
 
-def serve(**flags: str | None) -> None:
+def serve(**flags: object) -> None:
     settings = load(flags)
     _allow_many_sockets()
     app = App(settings)
@@ -18,14 +20,17 @@ def serve(**flags: str | None) -> None:
     logging.getLogger().addHandler(LibraryLogs(log))
     logging.captureWarnings(True)  # Otherwise they are written straight to standard error, which can block.
     server = ProxyServer(app)
-    upstream = settings.upstream.partition("?")[0]  # A query can hold a key.
-    log.info(
-        "listening", url=server.urls[0], upstream=upstream, mode=settings.mode, status=f"{server.urls[-1]}/unstall/"
-    )
+    log.info("listening", url=server.urls[0], **_in_brief(settings), status=f"{server.urls[-1]}/unstall/")
     # What is loaded by now stays for good, and a turn leaves next to no cycles, so the collector has little to find.
     gc.freeze()
     gc.set_threshold(10_000)
     server.run_until_signal()
+
+
+def _in_brief(settings: Settings) -> dict[str, object]:
+    named = {name: shown(table.url) for name, table in settings.upstreams.items()}
+    fields = {"upstream": shown(settings.upstream), "upstreams": named, "mode": settings.mode}
+    return {key: value for key, value in fields.items() if value}
 
 
 def _allow_many_sockets() -> None:

@@ -8,27 +8,13 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationError, model_validator
 
+from unstall.config.urls import DEFAULT, LOOPBACK, base_url, upstream_name
 from unstall.core.policy import Cause, Mode, Policy
 from unstall.core.values import Count, Seconds, Word, bare, word
 
 _MB = 2**20
-_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
-
-
-def _base_url(url: str) -> str:
-    """The base URL, without a trailing slash or the path of an endpoint that was pasted with it."""
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError("must be a URL that starts with http:// or https://, such as http://127.0.0.1:8000/v1")
-    if "@" in parts.netloc:
-        raise ValueError("must not hold a user or a password: each client's own key is sent on")
-    if re.search(r"\s", url) or parts.port == 0:  # Reading the port also checks it.
-        raise ValueError("must have no spaces, and a port from 1 to 65535")
-    path = re.sub(r"(?i)/(chat/completions|completions|responses)$", "", re.sub("/+", "/", parts.path).rstrip("/"))
-    path = re.sub("/V1$", "/v1", path)
-    return parts._replace(netloc=parts.netloc.lower(), path=path, fragment="").geturl()
 
 
 def _certificates(path: Path) -> Path:
@@ -49,9 +35,13 @@ Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_binary_units)]
 Port = Annotated[Count, Field(ge=0, le=65535)]
 
 
+class NamedUpstream(Policy):
+    url: Annotated[Word, AfterValidator(base_url)]
+
+
 class Settings(Policy, validate_default=True):
-    upstream: Annotated[Word, AfterValidator(_base_url)] = Field(
-        description="the base_url that the client used before, or a gateway's bare origin"
+    upstream: Annotated[str, AfterValidator(lambda url: url and base_url(url))] = Field(
+        "", description="the client's former base_url, or a gateway's bare origin; NAME=URL is served at /to/NAME"
     )
     host: Word = Field("127.0.0.1", description="the address to listen on")
     port: Port = Field(8484, description="the port to listen on")
@@ -80,6 +70,7 @@ class Settings(Policy, validate_default=True):
         "auto", description="console or json; auto is console on a terminal"
     )
     models: dict[str, Policy] = Field(default_factory=dict)
+    upstreams: dict[Annotated[str, AfterValidator(upstream_name)], NamedUpstream] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
@@ -89,18 +80,35 @@ class Settings(Policy, validate_default=True):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         upstream = urlsplit(self.upstream)
-        if upstream.hostname in _LOOPBACK and self.host in _LOOPBACK and upstream.port == self.port:
+        if upstream.hostname in LOOPBACK and self.host in LOOPBACK and upstream.port == self.port:
             raise ValueError("upstream is unstall's own address; give one of them another port")
         if self.port and self.admin_port == self.port:
             raise ValueError("admin_port must differ from port")
         if self.admin_host and self.admin_port is None:
             raise ValueError("admin_host needs admin_port")
+        for name, table in self.upstreams.items():
+            try:
+                self.with_upstream(table.url, table)
+            except ValidationError as invalid:
+                raise ValueError(f"upstream {name}: {invalid.errors()[0]['ctx']['error']}") from None
+        if self.upstreams and not self.upstream:  # Then these values only ever apply together with a table's.
+            return self
         policies: dict[str, Policy] = {"": self} | {f" for {glob!r}": self._merged(glob, glob) for glob in self.models}
         for whose, policy in policies.items():
             steps = [step for cause in get_args(Cause) for step in policy.custom_ladder(cause) or ()]
             if "fallback" in steps and not policy.fallback_model:
                 raise ValueError(f"the step fallback needs fallback_model{whose}")
         return self
+
+    def by_upstream(self) -> dict[str, Settings]:
+        """Each upstream's own settings, by its name. In them, `upstream` is its URL."""
+        named = {name: self.with_upstream(table.url, table) for name, table in self.upstreams.items()}
+        return ({DEFAULT: self} if self.upstream else {}) | named
+
+    def with_upstream(self, url: str, table: Policy | None = None) -> Settings:
+        values = self.model_dump(exclude_unset=True, exclude={"upstreams"})
+        overrides = table.model_dump(exclude_unset=True, exclude={"url"}) if table else {}
+        return Settings.model_validate(values | overrides | {"upstream": url})
 
     @cached_property
     def highest_mode(self) -> Mode:
@@ -128,3 +136,6 @@ class Settings(Policy, validate_default=True):
                 values |= self.models[glob].model_dump(exclude_unset=True)
             self._policies[globs] = Policy(**values)
         return self._policies[globs]
+
+
+TABLES = ("models", "upstreams")  # Only a file has these; every other setting is a flag and a variable too.

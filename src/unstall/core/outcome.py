@@ -39,6 +39,7 @@ class Bill(Struct, frozen=True):
 
 class Outcome(Struct, frozen=True):
     api: str
+    upstream: str = ""  # Its name.
     model: str = ""
     mode: str = ""
     streamed: bool = False

@@ -17,7 +17,7 @@ def make_admin(proxy: Proxy, is_ready: Callable[[], bool]) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        await proxy.upstream.close()
+        await proxy.targets.close()
 
     admin = FastAPI(lifespan=lifespan, openapi_url=None)
     metrics = proxy.telemetry.metrics

@@ -5,9 +5,8 @@ from starlette.types import Receive, Scope, Send
 from unstall.config.settings import Settings
 from unstall.proxy import admin
 from unstall.proxy.exchange import Exchange, Proxy
-from unstall.proxy.forwarding import Routes
 from unstall.proxy.incoming import MemoryLimit
-from unstall.proxy.upstream import Upstream
+from unstall.proxy.targets import Targets
 from unstall.telemetry.logs import make_logger
 from unstall.telemetry.recorder import Telemetry
 
@@ -16,7 +15,7 @@ class App:
     def __init__(self, settings: Settings, telemetry: Telemetry | None = None) -> None:
         telemetry = telemetry or Telemetry(make_logger(settings))
         memory = MemoryLimit(settings.max_held_total_bytes)
-        self.proxy = Proxy(settings, Routes(settings.upstream), Upstream(settings), telemetry, memory)
+        self.proxy = Proxy(settings, Targets(settings), telemetry, memory)
         self.ready = True
         self.admin_port = settings.admin_port  # The server puts the real one here when it is 0.
         self._admin = admin.make_admin(self.proxy, lambda: self.ready)

@@ -18,10 +18,10 @@ from unstall.core.turn import Limits, Turn
 from unstall.proxy import forwarding
 from unstall.proxy.downstream import Downstream
 from unstall.proxy.driver import Driver
-from unstall.proxy.forwarding import Routes
 from unstall.proxy.incoming import MemoryLimit, Reservation, read_request
 from unstall.proxy.response import Response
-from unstall.proxy.upstream import Sender, Upstream
+from unstall.proxy.targets import Targets
+from unstall.proxy.upstream import Sender
 from unstall.proxy.watchdog import ClientGone
 from unstall.telemetry.recorder import Telemetry
 from unstall.wire.json import dumps
@@ -34,8 +34,7 @@ class Proxy:
     """What all exchanges share."""
 
     settings: Settings
-    routes: Routes
-    upstream: Upstream
+    targets: Targets
     telemetry: Telemetry
     memory: MemoryLimit
     budgets: Budgets = field(default_factory=Budgets)
@@ -47,10 +46,11 @@ class Exchange:
         self._given: dict[bytes, bytes] = dict(scope["headers"])
         self._headers = forwarding.request_headers(scope, proxy.settings.add_forwarded)
         self._client = Downstream(receive, send, proxy.settings)
-        self._sender = Sender(proxy.upstream)
+        self._sender = Sender()
         self._reservation = Reservation(proxy.memory)
         self._api = forwarding.watched_api(scope["method"], scope["path"])
         self._outcome: Outcome | None = None
+        self._upstream_name = ""
 
     async def run(self) -> None:
         client = self._client
@@ -68,7 +68,8 @@ class Exchange:
             client.close()
             self._reservation.release()
             if self._outcome:
-                outcome = replace(self._outcome, seconds=client.watchdog.now() - client.began)
+                seconds = client.watchdog.now() - client.began
+                outcome = replace(self._outcome, upstream=self._upstream_name, seconds=seconds)
                 self._proxy.telemetry.record(outcome, self._given)
             self._sender.close()
 
@@ -76,7 +77,11 @@ class Exchange:
         scope, client = self._scope, self._client
         if self._given.get(b"upgrade", b"").lower() == b"websocket":
             raise Failure(426, "websocket_not_supported", "WebSocket is not supported; use HTTP")
-        url = self._proxy.routes.url(scope["raw_path"].decode("latin-1"), scope["query_string"].decode("latin-1"))
+        target, path = self._proxy.targets.find(scope["raw_path"].decode("latin-1"), self._given)
+        self._upstream_name, self._settings = target.name, target.settings
+        self._sender.aim(target.upstream, target.routes)
+        query = scope["query_string"].decode("latin-1")
+        url = target.routes.url(path, query, anthropic=b"anthropic-version" in self._given)
         if self._api and forwarding.lowered(self._settings.highest_mode, self._given.get(b"x-unstall")) != "off":
             rest = await self._watch(self._api, url)
         else:
@@ -115,7 +120,7 @@ class Exchange:
             settings.max_held_bytes, settings.max_event_bytes, settings.keep_alive, settings.connect_timeout
         )
         key = [*map(self._given.get, _KEY_HEADERS), self._scope["query_string"]]
-        budget = partial(self._proxy.budgets.get, key, settings.upstream, summary.model_name)
+        budget = partial(self._proxy.budgets.get, key, self._upstream_name, settings.upstream, summary.model_name)
         turn = Turn(request, limits, client.watchdog.now, reservation.hold, budget)
         try:
             driver = Driver(client, self._sender, self._proxy.telemetry.crash)

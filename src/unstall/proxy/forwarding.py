@@ -29,29 +29,53 @@ _NO_CACHE = {
     b"helicone-cache-enabled": b"false",
 }
 _MODES: tuple[Mode, ...] = ("off", "observe", "recover")
+_ASKED: dict[str, Mode] = {
+    **dict.fromkeys(("off", "false", "no", "0"), "off"),
+    "observe": "observe",
+    **dict.fromkeys(("recover", "true", "on", "yes", "1"), "recover"),
+}
 # Servers differ in what they take for a step up: some decode twice, some read `\` as `/`, some drop `;parameters`.
 _STEP_UP = re.compile(r"[/\\]\.\.[\s\0]*(?:[/\\;?#]|$)")
 _ORIGIN = re.compile(r"^https?://[^/]*", re.IGNORECASE)
+_NAMED = re.compile(r"/+to(?:/+|$)([^/]*)", re.IGNORECASE)
+
+
+def split_name(path: str) -> tuple[str | None, str]:
+    """The upstream that a request's path names, if it does, and the rest of the path."""
+    if not path.startswith("/"):  # A request may name a whole URL. Its host is of no account.
+        path = _ORIGIN.sub("", path)
+    named = _NAMED.match(path)
+    return (unquote(named[1]).lower(), path[named.end() :] or "/") if named else (None, path)
 
 
 class Routes:
     """Turns the path of a request into the upstream's URL."""
 
-    def __init__(self, upstream: str) -> None:
+    def __init__(self, upstream: str, prefix: str = "") -> None:
+        self._prefix = prefix.encode()  # Where we serve this upstream.
         parts = urlsplit(upstream if upstream.isascii() else str(URL(upstream)))
         self._origin, self._base = f"{parts.scheme}://{parts.netloc}", parts.path
         self._query = parts.query.split("&") if parts.query else []
 
-    def url(self, path: str, query: str) -> str:
-        if not path.startswith("/"):  # A request may name a whole URL. Its host is of no account.
-            path = _ORIGIN.sub("", path)
+    def url(self, path: str, query: str, *, anthropic: bool = False) -> str:
         check_path(path)
         if self._base:
-            path = self._base + (path[3:] if path == "/v1" or path.startswith("/v1/") else path)
+            # A base URL for OpenAI's clients has the version, whatever it calls it. One for Anthropic's seldom has.
+            versioned = not anthropic or self._base.endswith("/v1")
+            path = self._base + (path[3:] if versioned and (path == "/v1" or path.startswith("/v1/")) else path)
         if self._query:  # Azure's `api-version`, unless the client gives its own.
             given = {pair.partition("=")[0] for pair in query.split("&")}
             query = "&".join(filter(None, [query, *(q for q in self._query if q.partition("=")[0] not in given)]))
         return f"{self._origin}{path}?{query}" if query else self._origin + path
+
+    def redirected(self, headers: Headers) -> Headers:
+        """A redirect to a bare path must lead back to this upstream, or the client would take its key to another."""
+        location = dict(headers).get(b"location", b"")
+        if not self._prefix or not location.startswith(b"/") or location.startswith(b"//"):
+            return headers
+        base = self._base.encode()
+        path = location[len(base) :] if location.startswith(base + b"/") else location
+        return replaced(headers, {b"location": self._prefix + path})
 
 
 def check_path(path: str) -> None:
@@ -80,8 +104,10 @@ def lowered(mode: Mode, asked: bytes | None) -> Mode:
     """The mode for a request that carries `x-unstall: asked`."""
     if asked is None:
         return mode
-    words = asked.decode("latin-1").lower().replace(",", " ").split()
-    return next(lower for lower in _MODES if lower == mode or lower in words)
+    modes = {_ASKED.get(word) for word in re.findall(r"""[^\s,"']+""", asked.decode("latin-1").lower())}
+    if None in modes:
+        raise Failure(400, "invalid_header", "the header x-unstall should be off, observe or recover")
+    return next(lower for lower in _MODES if lower == mode or lower in modes)
 
 
 def request_headers(scope: Scope, add_forwarded: bool) -> Headers:

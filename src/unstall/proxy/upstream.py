@@ -19,7 +19,7 @@ from unstall.config.settings import Settings
 from unstall.core.commands import Failure
 from unstall.core.headers import Headers
 from unstall.proxy import pool
-from unstall.proxy.forwarding import replaced
+from unstall.proxy.forwarding import Routes, replaced
 from unstall.proxy.response import BROKEN, Response
 
 type Body = bytes | AsyncIterator[bytes]
@@ -132,14 +132,18 @@ class Upstream:
 class Sender:
     """Sends one request at a time. The next request, or `close`, cancels what is left of the last."""
 
-    def __init__(self, upstream: Upstream) -> None:
-        self.upstream = upstream
+    def __init__(self) -> None:
         self.response: Response | None = None
+
+    def aim(self, upstream: Upstream, routes: Routes) -> None:
+        self._upstream, self._routes = upstream, routes
 
     async def send(self, method: str, url: str, headers: Headers, body: Body) -> Response:
         self.close()
-        self.response = await self.upstream.send(method, url, headers, body)
-        return self.response
+        self.response = response = await self._upstream.send(method, url, headers, body)
+        if 300 <= response.status < 400:
+            response.headers = self._routes.redirected(response.headers)
+        return response
 
     def close(self) -> None:
         if self.response:

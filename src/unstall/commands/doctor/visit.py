@@ -16,7 +16,7 @@ from unstall.commands.doctor.trials import MOST_RETRIES, Task, Trial
 from unstall.commands.loopback import local_upstream
 from unstall.config.errors import UsageError
 from unstall.config.settings import Settings
-from unstall.config.sources import load
+from unstall.config.sources import load_one
 from unstall.core.policy import Policy
 from unstall.core.values import bare
 from unstall.proxy.app import App
@@ -36,7 +36,7 @@ def doctor(model: str | None, api_key: str | None, cap: int, **flags: str | None
     if not (key.isascii() and key.isprintable()):
         raise UsageError("the key has a character that no key has; copy it again")
     logging.getLogger().addHandler(logging.NullHandler())  # uvicorn would log each stream that the upstream cuts.
-    asyncio.run(Visit(load({**flags, "port": 0}), key, cap).run(bare(model)))
+    asyncio.run(Visit(load_one({**flags, "port": 0}), key, cap).run(bare(model)))
 
 
 class Visit:
