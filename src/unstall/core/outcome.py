@@ -39,7 +39,6 @@ class Bill(Struct, frozen=True):
 
 class Outcome(Struct, frozen=True):
     api: str
-    upstream: str = ""  # Its name.
     model: str = ""
     mode: str = ""
     streamed: bool = False
@@ -52,6 +51,7 @@ class Outcome(Struct, frozen=True):
     repaired: bool = False
     seconds: float = 0.0
     recovery_seconds: float | None = None  # From the stall until a retry committed or recovery ended.
+    upstream: str = ""  # Its name.
 
     @property
     def billed(self) -> Bill:
