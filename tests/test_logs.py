@@ -59,7 +59,7 @@ async def test_no_mark_reaches_a_log_a_metric_the_status_page_or_an_error_of_our
             for script in (
                 [stall, wire.reply("MARK", "MARK")],
                 [stall, wire.reply(calls=[("MARK", "MARK")]), stall],
-                [stall, refusal("MARK", code="MARK_policy")],
+                [stall, refusal("MARK", code="MARK broke the policy")],
                 [stall, Reply([b"data: MARK\n\n"], stall.kind)],
                 [Reply([], before=[b"MARK /MARK\r\nMARK\r\n\r\n", CUT])],
                 [Reply([], before=[CUT])],

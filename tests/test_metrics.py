@@ -5,7 +5,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.harness.proxy import until
 from tests.harness.upstream import HANG, Reply, refusal
 from tests.harness.wires import CHAT, CHAT_JSON
-from unstall.core.outcome import Bill, Outcome
+from unstall.core.outcome import Outcome
+from unstall.core.sent import Sent
 from unstall.telemetry.metrics import MAX_MODELS, Metrics
 
 
@@ -123,7 +124,7 @@ def test_recovery_times_fill_cumulative_buckets():
     times = [("recovered", 1), ("recovered", 1.5), ("recovered", 400), ("exhausted", 2)]
     series = recorded(
         Outcome(
-            "chat", "m", status=200, result=result, cause="cap", bills=(Bill(), Bill("nudge")), recovery_seconds=seconds
+            "chat", "m", status=200, result=result, cause="cap", sent=(Sent(), Sent("nudge")), recovery_seconds=seconds
         )
         for result, seconds in times
     )

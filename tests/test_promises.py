@@ -31,7 +31,7 @@ async def test_1_a_healthy_turn_is_untouched(wire, upstream, serve, settings, ou
     (request,) = upstream.requests
     assert (request.body, request.headers["authorization"]) == (sent, "Bearer k")
     assert (response.status_code, response.content) == (200, reply.body)
-    framing = ("content-length", "transfer-encoding", "x-unstall-attempts", "x-unstall-outcome")
+    framing = ("content-length", "transfer-encoding", "x-unstall-attempts", "x-unstall-outcome", "x-unstall-turn")
     got = [pair for pair in response.headers.multi_items() if pair[0] not in framing]
     assert got == [("content-type", reply.kind), *((name.lower(), value) for name, value in reply.headers)]
 

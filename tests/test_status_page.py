@@ -7,7 +7,8 @@ import pytest
 from tests.harness.browser import chromium, new_tab
 from tests.harness.upstream import Reply, refusal
 from tests.harness.wires import CHAT, CHAT_JSON, RESPONSES
-from unstall.core.outcome import Bill, Outcome
+from unstall.core.outcome import Outcome
+from unstall.core.sent import Sent
 from unstall.telemetry.metrics import MAX_MODELS, Metrics
 from unstall.telemetry.status import page
 from unstall.telemetry.status.history import LATEST_STALLS, MINUTES, History
@@ -215,12 +216,12 @@ def test_the_chart_puts_each_turn_in_its_period_and_widens_with_the_uptime():
 
 
 def test_memory_and_the_page_stop_growing():
-    past, bills = Past(), (Bill(), Bill("nudge"))
+    past, bills = Past(), (Sent(), Sent("nudge"))
 
     def a_day():
         for _ in range(MINUTES):
             past.now += 60
-            past.add("recovered", bills=bills)
+            past.add("recovered", sent=bills)
         gc.collect()  # It also empties the lists of freed tuples.
         return tracemalloc.get_traced_memory()[0]
 

@@ -35,7 +35,7 @@ def stalled(**options):
 
 def test_thought_flows_and_blank_content_waits_and_text_commits():
     turn = Transcript(CHAT)
-    assert turn.send(STREAM) == [Start(200, STREAM.headers)]
+    assert turn.send(STREAM) == [Start(200, [*STREAM.headers, (b"x-unstall-turn", b"")])]
     assert turn.send(THOUGHT) == [Write(THOUGHT)]
     assert turn.send(BLANK) == []
     assert turn.send(TEXT + b"data: {") == [Write(BLANK + TEXT + b"data: {"), Relay()]

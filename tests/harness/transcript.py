@@ -7,8 +7,9 @@ from unstall.core.budget import Budget
 from unstall.core.client import ClientRequest
 from unstall.core.commands import Ask, Crash, SetTimer, Signal, Start, Write
 from unstall.core.headers import ReplyHead
+from unstall.core.limits import Limits
 from unstall.core.policy import Policy
-from unstall.core.turn import Limits, Turn
+from unstall.core.turn import Turn
 
 END = Signal.END
 

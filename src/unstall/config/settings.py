@@ -1,5 +1,6 @@
 """Every setting, and what makes a value valid. `sources` gathers the values."""
 
+import os
 import re
 import ssl
 from fnmatch import fnmatchcase
@@ -24,6 +25,19 @@ def _certificates(path: Path) -> Path:
     except OSError as error:
         why = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
         raise ValueError(f"cannot read {path}: {why}") from None
+    return path
+
+
+def _folder(value: Any) -> Path:
+    """One that we can write to, or make when it is first needed."""
+    if not isinstance(value, str | Path) or not bare(value) or "\0" in str(value):
+        raise ValueError("should be the path of a folder")
+    path = Path(os.path.expanduser(bare(value))).absolute()
+    nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    if not os.path.isdir(nearest):
+        raise ValueError("should be a folder, or a new one inside a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise ValueError("should be a folder that this user can write to")
     return path
 
 
@@ -68,6 +82,9 @@ class Settings(Policy, validate_default=True):
     )
     log_format: Annotated[Literal["auto", "console", "json"], BeforeValidator(word)] = Field(
         "auto", description="console or json; auto is console on a terminal"
+    )
+    capture: Annotated[Path, BeforeValidator(_folder)] | None = Field(
+        None, description="a folder in which to keep each stalled turn, prompts included, as a HAR file"
     )
     models: dict[str, Policy] = Field(default_factory=dict)
     upstreams: dict[Annotated[str, AfterValidator(upstream_name)], NamedUpstream] = Field(default_factory=dict)

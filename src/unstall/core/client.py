@@ -21,6 +21,7 @@ class ClientRequest:
     mode: Mode
     began: float = 0
     patience: float = _USUAL_PATIENCE  # Seconds without headers or bytes after which the client sends it again.
+    id: str = ""  # The turn's.
 
     def deadline(self, streamed: bool) -> float:
         """When the reply must leave at the latest. A stream holds its client with keep-alives."""

@@ -43,6 +43,7 @@ class Ask(Struct, frozen=True):
 
     body: bytes
     delay: float = 0  # Seconds to wait first.
+    headers: dict[bytes, bytes] = {}  # Set beside those of the client.
 
 
 class Fetch(Struct, frozen=True):

@@ -8,6 +8,9 @@ from email.utils import parsedate_to_datetime
 type Headers = list[tuple[bytes, bytes]]  # With names in lower case.
 
 OUTCOME_HEADERS = (b"x-unstall-attempts", b"x-unstall-outcome")
+TURN_HEADER = b"x-unstall-turn"
+RETRY_HEADER, STEP_HEADER = b"x-unstall-retry", b"x-unstall-step"
+COST_HEADER = b"x-litellm-response-cost"
 _OF_ONE_BODY = frozenset(
     b"content-encoding content-length content-md5 content-digest repr-digest digest etag x-amz-content-sha256".split()
 )

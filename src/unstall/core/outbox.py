@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from unstall.core.commands import Abort, Ask, Command, Fetch, Pause, Relay, Start, Write
-from unstall.core.headers import OUTCOME_HEADERS, Headers, ReplyHead, without_body_headers
+from unstall.core.headers import COST_HEADER, OUTCOME_HEADERS, TURN_HEADER, Headers, ReplyHead, without_body_headers
 from unstall.core.outcome import Outcome
 
 
@@ -13,10 +13,11 @@ class Outbox:
     def __init__(self) -> None:
         self.crashes: list[Command] = []
         self.started = False  # The status and the headers have left.
+        self.closed = False  # The turn is over.
         self.wrote = False  # The latest commands had something for the client.
         self._data = b""
         self._starts = self._ends = False
-        self._refusal: tuple[int, Headers] | None = None
+        self._own_head: tuple[int, Headers] | None = None
         self._then: Command | None = None
 
     def start(self) -> None:
@@ -25,16 +26,16 @@ class Outbox:
     def write(self, data: bytes) -> None:
         self._data += data
 
-    def refuse(self, status: int, *headers: tuple[bytes, bytes]) -> None:
-        """The reply is an error of ours in JSON, and has none of attempt 1's headers."""
-        self._refusal = (status, [*headers])
+    def use_own_head(self, status: int, *headers: tuple[bytes, bytes]) -> None:
+        """The reply is an error of ours in JSON, so it has this status and these headers, and none of attempt 1's."""
+        self._own_head = (status, [*headers])
 
     def then(self, command: Ask | Fetch | Pause) -> None:
         self._then = command
 
-    def end(self, data: bytes, then: Relay | Abort | None) -> None:
+    def end(self, data: bytes, then: Relay | Abort | None = None) -> None:
         self._data += data
-        self._starts, self._ends, self._then = True, then is None, then
+        self.closed, self._starts, self._ends, self._then = True, True, then is None, then
 
     def drain(self, head: ReplyHead, outcome: Callable[[], Outcome]) -> list[Command]:
         commands, data, self.crashes, self._data = self.crashes, self._data, [], b""
@@ -42,8 +43,8 @@ class Outbox:
         if not self.started and (data or self._starts):
             self.started = True
             length = len(data) if self._ends else None
-            if self._refusal:
-                commands.append(own_start(*self._refusal, outcome(), len(data)))
+            if self._own_head:
+                commands.append(own_start(*self._own_head, outcome(), len(data)))
             else:
                 commands.append(_start(head, outcome(), length))
         if data or self._ends:
@@ -57,23 +58,35 @@ class Outbox:
 def own_start(status: int, headers: Headers, outcome: Outcome | None, length: int) -> Start:
     """The start of an error of ours."""
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % length), *headers]
-    return Start(status, headers + _describing(outcome) if outcome else headers)
+    return Start(status, with_turn_id(headers + _describing(outcome), outcome) if outcome else headers)
+
+
+def with_turn_id(headers: Headers, outcome: Outcome) -> Headers:
+    """Ours takes the place of one from an unstall further up, since ours is the one in our log."""
+    return [*(pair for pair in headers if pair[0] != TURN_HEADER), (TURN_HEADER, outcome.id.encode())]
 
 
 def _start(first: ReplyHead, outcome: Outcome, length: int | None) -> Start:
     """Attempt 1's status and headers, for a reply of `length` bytes if that is known."""
     headers, rewritten = first.headers, outcome.recovery_seconds is not None
-    if rewritten or outcome.result == "cancelled":  # The body is, or may yet become, another than they describe.
-        headers = without_body_headers(headers) if rewritten else headers
+    if rewritten or outcome.result == "undecided":  # The body is, or may yet become, another than they describe.
+        headers = _with_total_cost(without_body_headers(headers), outcome) if rewritten else headers
         headers = [pair for pair in headers if pair[0] != b"content-length" and pair[0] not in OUTCOME_HEADERS]
         if length is not None:
             headers.append((b"content-length", b"%d" % length))
-    elif OUTCOME_HEADERS[0] in first.fields:
-        return Start(first.status, headers)  # An unstall further up knows more of this turn than we do.
-    return Start(first.status, headers + _describing(outcome))
+    elif OUTCOME_HEADERS[0] in first.fields:  # An unstall further up knows more of this turn than we do.
+        return Start(first.status, with_turn_id(headers, outcome))
+    return Start(first.status, with_turn_id(headers + _describing(outcome), outcome))
+
+
+def _with_total_cost(headers: Headers, outcome: Outcome) -> Headers:
+    if not outcome.extra.header_cost:
+        return headers
+    total = b"%.12g" % outcome.billed.header_cost
+    return [*(pair for pair in headers if pair[0] != COST_HEADER), (COST_HEADER, total)]
 
 
 def _describing(outcome: Outcome) -> Headers:
-    if outcome.result == "cancelled":  # Nothing is settled yet.
+    if outcome.result == "undecided":
         return []
     return [(OUTCOME_HEADERS[0], b"%d" % outcome.attempts), (OUTCOME_HEADERS[1], outcome.result.encode())]

@@ -1,12 +1,15 @@
 """The one record of a turn. The log line, the metrics, our headers and the `unstall` object are all made from it."""
 
+from copy import replace
+from random import Random
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from unstall.core.policy import Cause, Step
-from unstall.core.reader import Reader
-from unstall.wire.json import Json, dig
+from unstall.core.sent import Bill, Sent
+from unstall.wire.json import Json
 
 Result = Literal[
     "healthy",  # Attempt 1 had text or a tool call.
@@ -20,38 +23,41 @@ Result = Literal[
 ]
 
 
-class Bill(Struct, frozen=True):
-    """What an attempt of a stalled turn cost, or several together."""
+_random_bits = Random().getrandbits  # An id is no secret, so it can do without a system call.
 
-    step: Step | None = None  # None for attempt 1.
-    input: int = 0
-    output: int = 0
-    cost: float = 0
-    unmetered: int = 0  # Attempts that reported no usage, such as a retry that was dropped early.
 
-    @classmethod
-    def of(cls, step: Step | None, reader: Reader) -> Bill:
-        taken, made = reader.tokens()
-        cost = dig(reader.usage, "cost")
-        made += reader.unlisted_tokens()
-        return cls(step, taken, made, cost if isinstance(cost, float) else 0, int(reader.usage is None))
+def new_turn_id() -> str:
+    return _random_bits(64).to_bytes(8).hex()
 
 
 class Outcome(Struct, frozen=True):
     api: str
     model: str = ""
     mode: str = ""
+    id: str = ""
+    upstream: str = "default"  # Its name.
     streamed: bool = False
     status: int = 0  # Attempt 1's, or 0 when there is none.
-    result: Result = "cancelled"
+    result: Result | Literal["undecided"] = "undecided"
     reason: str | None = None
+    message: str | None = None  # Of an error of ours.
     cause: Cause | None = None  # Attempt 1's, when it stalled.
-    bills: tuple[Bill, ...] = ()  # One for each attempt, but only if the turn stalled: a commit ends our reading.
+    after_tools: tuple[str, ...] = ()  # The tools whose results came just before the stall.
+    sent: tuple[Sent, ...] = ()  # Attempt 1 and each retry, but only if the turn stalled: a commit ends our reading.
     step_downs: int = 0
     repaired: bool = False
     seconds: float = 0.0
     recovery_seconds: float | None = None  # From the stall until a retry committed or recovery ended.
-    upstream: str = ""  # Its name.
+
+    def closed(self, upstream: str, seconds: float) -> Outcome:
+        """The outcome once the exchange is over. Only the client's leaving ends a turn that is still undecided."""
+        result = "cancelled" if self.result == "undecided" else self.result
+        return replace(self, result=result, upstream=upstream, seconds=seconds)
+
+    @property
+    def bills(self) -> list[Bill]:
+        """One for each attempt."""
+        return [sent.bill for sent in self.sent if sent.bill]
 
     @property
     def billed(self) -> Bill:
@@ -64,17 +70,23 @@ class Outcome(Struct, frozen=True):
 
     @property
     def steps(self) -> list[Step]:
-        return [bill.step for bill in self.bills if bill.step]
+        return [sent.step for sent in self.sent if sent.step and sent.bill]
 
     @property
     def attempts(self) -> int:
         return len(self.bills) or 1
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the cap cut the reply that recovered the turn."""
+        return self.result == "recovered" and bool(self.sent) and self.sent[-1].ending == "cap"
 
     def report(self) -> Json:
         """The `unstall` object."""
         billed = self.billed
         usage = {"input_tokens": billed.input, "output_tokens": billed.output}
         report = {
+            "turn": self.id,
             "outcome": self.result,
             "cause": self.cause,
             "steps": self.steps,
@@ -83,11 +95,9 @@ class Outcome(Struct, frozen=True):
             if billed.unmetered < self.attempts
             else None,
         }
-        optional = {"reason": self.reason, "unmetered": billed.unmetered}
+        optional = {"reason": self.reason, "unmetered": billed.unmetered, "cut_short": self.cut_short}
         return report | {key: value for key, value in optional.items() if value}
 
 
-def _total(bills: tuple[Bill, ...]) -> Bill:
-    return Bill(
-        None, *(sum(getattr(bill, part) for bill in bills) for part in ("input", "output", "cost", "unmetered"))
-    )
+def _total(bills: list[Bill]) -> Bill:
+    return Bill(*map(sum, zip(*map(astuple, bills), strict=True)))

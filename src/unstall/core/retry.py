@@ -1,6 +1,8 @@
 """The request that carries out a plan."""
 
 from unstall.core import nudge
+from unstall.core.headers import RETRY_HEADER, STEP_HEADER, TURN_HEADER
+from unstall.core.outcome import Outcome
 from unstall.core.plan import Plan
 from unstall.wire.json import Json, merge
 
@@ -25,6 +27,11 @@ def render(plan: Plan) -> Json:
     if plan.behind_litellm:  # Its cache takes no notice of headers, and other upstreams refuse this field.
         body = merge(body, {"cache": {"no-cache": True}})
     return request.patched(merge(body, dict.fromkeys(plan.dropped)), plan.patch or {})
+
+
+def headers(plan: Plan, so_far: Outcome) -> dict[bytes, bytes]:
+    """What lets the upstream's own log tell a retry from the client's request."""
+    return {TURN_HEADER: so_far.id.encode(), RETRY_HEADER: b"%d" % so_far.attempts, STEP_HEADER: plan.step.encode()}
 
 
 def _nudge(plan: Plan) -> tuple[str, str]:

@@ -24,10 +24,14 @@ from unstall.proxy.downstream import Downstream
 from unstall.proxy.response import Response
 from unstall.proxy.upstream import Sender
 from unstall.proxy.watchdog import Woken
+from unstall.telemetry.tape import Tape
 
 
 class Driver:
-    def __init__(self, client: Downstream, sender: Sender, on_crash: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, client: Downstream, sender: Sender, on_crash: Callable[[Exception], None], tape: Tape | None
+    ) -> None:
+        self._tape = tape
         self._client, self._watchdog, self._sender, self._on_crash = client, client.watchdog, sender, on_crash
         self._sending: asyncio.Task[Event] | None = None  # In a task, so that a timer can ring before the headers.
         self._timer: asyncio.TimerHandle | None = None
@@ -36,11 +40,12 @@ class Driver:
     async def run(self, turn: Turn, url: str, headers: Headers, body: bytes) -> Response | None:
         """Return attempt 1's reply if the rest of it is to be passed on unread; otherwise the client has had all."""
         client, sender = self._client, self._sender
+        handle = self._tape.before(turn.handle) if self._tape else turn.handle
         try:
             event = await self._wait_for(self._send("POST", url, headers, body))
             while True:
                 paused = False
-                for command in turn.handle(event):
+                for command in handle(event):
                     match command:
                         case Write():
                             await client.write(command.data, last=command.last)
@@ -53,7 +58,8 @@ class Driver:
                         case Relay():
                             return sender.response
                         case Ask():
-                            self._send_next("POST", url, headers, command.body, delay=command.delay)
+                            own = forwarding.replaced(headers, command.headers)
+                            self._send_next("POST", url, own, command.body, delay=command.delay)
                         case Fetch():
                             self._send_next("GET", url, headers, b"", command.id)
                         case Pause():
@@ -105,7 +111,10 @@ class Driver:
             self._sender.close()
             await asyncio.sleep(delay)
         try:
-            response = await self._sender.send(method, forwarding.below(url, item) if item else url, headers, body)
+            url = forwarding.below(url, item) if item else url
+            if self._tape:
+                self._tape.request(method, url, headers, body)
+            response = await self._sender.send(method, url, headers, body)
         except Failure as failure:
             return failure.with_traceback(None)
         return ReplyHead(response.status, response.headers)

@@ -3,6 +3,7 @@
 from copy import replace
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from starlette.types import Receive, Scope, Send
 
@@ -12,9 +13,10 @@ from unstall.core.api import Api
 from unstall.core.budget import Budgets
 from unstall.core.client import ClientRequest, stated_patience
 from unstall.core.commands import Failure
-from unstall.core.outbox import own_start
-from unstall.core.outcome import Outcome
-from unstall.core.turn import Limits, Turn
+from unstall.core.limits import Limits
+from unstall.core.outbox import own_start, with_turn_id
+from unstall.core.outcome import Outcome, new_turn_id
+from unstall.core.turn import Turn
 from unstall.proxy import forwarding
 from unstall.proxy.downstream import Downstream
 from unstall.proxy.driver import Driver
@@ -24,6 +26,7 @@ from unstall.proxy.targets import Targets
 from unstall.proxy.upstream import Sender
 from unstall.proxy.watchdog import ClientGone
 from unstall.telemetry.recorder import Telemetry
+from unstall.telemetry.tape import Tape
 from unstall.wire.json import dumps
 
 _KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key")
@@ -50,6 +53,7 @@ class Exchange:
         self._reservation = Reservation(proxy.memory)
         self._api = forwarding.watched_api(scope["method"], scope["path"])
         self._outcome: Outcome | None = None
+        self._capture: tuple[Tape, Path] | None = None
         self._upstream_name = ""
 
     async def run(self) -> None:
@@ -68,9 +72,8 @@ class Exchange:
             client.close()
             self._reservation.release()
             if self._outcome:
-                seconds = client.watchdog.now() - client.began
-                outcome = replace(self._outcome, upstream=self._upstream_name, seconds=seconds)
-                self._proxy.telemetry.record(outcome, self._given)
+                outcome = self._outcome.closed(self._upstream_name, client.watchdog.now() - client.began)
+                self._proxy.telemetry.record(outcome, self._given, self._capture)
             self._sender.close()
 
     async def _serve(self) -> None:
@@ -94,15 +97,17 @@ class Exchange:
         client = self._client
         body = start if client.body_ended else client.upload(start)
         response = await self._sender.send(self._scope["method"], url, self._headers, body)
+        headers = response.headers
         if self._outcome:
             self._outcome = replace(self._outcome, status=response.status)
-        await client.start(response.status, response.headers)
+            headers = with_turn_id(headers, self._outcome)
+        await client.start(response.status, headers)
         return response
 
     async def _watch(self, api: Api, url: str) -> Response | None:
         """Return the reply whose rest is to be passed on unread, if there is one."""
         settings, client, reservation = self._settings, self._client, self._reservation
-        self._outcome = Outcome(api.name, mode=settings.mode)
+        self._outcome = Outcome(api.name, mode=settings.mode, id=(id := new_turn_id()))
         body, content = await read_request(client, self._given, settings.max_request_bytes, reservation)
         if content is None or (summary := api.summary.of(content)) is None:
             reason = "unreadable_request" if reservation.hold() else "holding_limit"
@@ -115,25 +120,32 @@ class Exchange:
         if mode == "off":
             self._outcome = None
             return await self._relay(url, body)
-        request = ClientRequest(api, content, summary, policy, mode, client.began, stated_patience(self._given))
+        request = ClientRequest(api, content, summary, policy, mode, client.began, stated_patience(self._given), id)
         limits = Limits(
             settings.max_held_bytes, settings.max_event_bytes, settings.keep_alive, settings.connect_timeout
         )
         key = [*map(self._given.get, _KEY_HEADERS), self._scope["query_string"]]
         budget = partial(self._proxy.budgets.get, key, self._upstream_name, settings.upstream, summary.model_name)
         turn = Turn(request, limits, client.watchdog.now, reservation.hold, budget)
+        tape = Tape(self._proxy.telemetry.shelf, content) if settings.capture else None
         try:
-            driver = Driver(client, self._sender, self._proxy.telemetry.crash)
+            driver = Driver(client, self._sender, self._proxy.telemetry.crash, tape)
             return await driver.run(turn, url, forwarding.watched_headers(self._headers, mode), body)
         finally:
             self._outcome = turn.outcome()
+            if tape and settings.capture and self._outcome.cause:
+                self._capture = tape, settings.capture
+            elif tape:
+                tape.drop()
 
     async def _fail(self, failure: Failure) -> None:
         """For a failure outside a turn's state machine: before it has begun, or in the rest of a reply."""
         client = self._client
         client.watchdog.stop()
         if outcome := self._outcome:
-            self._outcome = replace(outcome, result="failed" if outcome.steps else "error", reason=failure.code)
+            self._outcome = replace(
+                outcome, result="failed" if outcome.steps else "error", reason=failure.code, message=failure.message
+            )
         if not client.started:
             body = dumps((self._api.error if self._api else error_body)(failure))
             start = own_start(failure.status, [], self._outcome, len(body))

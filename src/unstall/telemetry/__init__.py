@@ -1,1 +1,1 @@
-"""An outcome becomes a log line, metrics and the status page."""
+"""An outcome becomes a log line, metrics, the status page and a capture."""

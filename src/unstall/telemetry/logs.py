@@ -20,7 +20,7 @@ def make_logger(settings: Settings, stream: TextIO | None = None) -> FilteringBo
     if console:
         # `repr` keeps a model name with a line break or an escape code in it on one harmless line.
         renderer = structlog.dev.ConsoleRenderer(colors=terminal, repr_native_str=True, sort_keys=False, pad_event_to=9)
-        processors += [structlog.processors.TimeStamper("%H:%M:%S", utc=False), renderer]
+        processors += [structlog.processors.TimeStamper("%H:%M:%SZ"), renderer]
     else:
         encode = json.JSONEncoder(separators=(",", ":")).encode
         processors += [structlog.processors.TimeStamper("iso"), lambda _, __, fields: encode(fields)]

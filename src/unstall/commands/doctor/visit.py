@@ -26,7 +26,15 @@ from unstall.wire.json import Json, dumps, merge
 _LEAST_CAP = 65  # The proxy takes a smaller cap for a probe, and leaves the turn alone.
 _AT_ONCE = 4
 _SILENCE_SECONDS = 180  # Unless `upstream_timeout` is set: its default is too long for someone at a terminal.
-_PRIVATE = {"host": "127.0.0.1", "port": 0, "admin_host": None, "admin_port": None, "log_level": "error", "models": {}}
+_PRIVATE = {
+    "host": "127.0.0.1",
+    "port": 0,
+    "admin_host": None,
+    "admin_port": None,
+    "log_level": "error",
+    "capture": None,
+    "models": {},
+}
 
 
 def doctor(model: str | None, api_key: str | None, cap: int, **flags: str | None) -> None:
