@@ -7,7 +7,7 @@ from unstall.core import loops
 from unstall.core.headers import ReplyHead
 from unstall.core.reader import Reader
 from unstall.wire import sse
-from unstall.wire.json import Json, dumps, loads
+from unstall.wire.json import UNREADABLE, Json, dumps, loads
 
 _EVENT_OVERHEAD = 48  # Python's own bytes for each object, which add up in a flood of tiny events.
 
@@ -67,8 +67,8 @@ class Attempt:
         self.finished = True
         if not self.streamed:
             (self.reader.body if self.head.status == 200 else self.reader.error_body)(b"".join(self.held))
-        elif rest := self._splitter.flush():
-            self.unread.append(rest)
+        elif self._splitter.rest and (self.reader.ending or _is_whole(bytes(self._splitter.rest))):
+            self.unread.append(self._splitter.flush())
             self.read_next()
 
     def has_begun_to_loop(self) -> bool:
@@ -119,3 +119,12 @@ class Attempt:
     def _hold(self, raw: bytes) -> None:
         self.held.append(raw)
         self._held_bytes += len(raw) + _EVENT_OVERHEAD
+
+
+def _is_whole(event: bytes) -> bool:
+    """A gateway can end its reply properly though its own upstream broke off in the middle of an event."""
+    try:
+        sse.payload(event)
+    except UNREADABLE:
+        return False
+    return True

@@ -100,8 +100,8 @@ def may_end_early(plan: Plan, reader: Reader) -> bool:
         return True
     if plan.unfinished and _is_hasty(plan):
         return bool(plan.retries_left or set(request.tool_names) - {call.name for call in request.job_calls})
-    # A prefill cannot offer silence, and a model seldom keeps it unasked.
-    return plan.may_be_silent and not plan.offered_silence and plan.retries_left > 0
+    # A prefill cannot offer silence, and a model seldom keeps it unasked. A resend put no words in its mouth.
+    return plan.nudged and plan.may_be_silent and not plan.offered_silence and plan.retries_left > 0
 
 
 def after_early_end(plan: Plan) -> Plan:

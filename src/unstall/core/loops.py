@@ -5,22 +5,19 @@ TAIL_BYTES = 48_000  # Enough for the longest round that we look for, three time
 _LOOP_CHARS = 4000
 _LOOP_CHARS_WITHOUT_WORDS = 6500  # A grid of zeros can be long, and meant.
 _ROUNDS = 3
-_PROBE_CHARS = 64
-_CANDIDATES = 32
+_GLANCE_CHARS = 64
+_PROBE_CHARS = 2000  # At most two thirds of the shortest loop, which is how much of it stands one round earlier too.
 
 
 def ends_in_loop(text: str) -> bool:
-    """Each earlier place where the last few characters stand gives a possible length of one round."""
+    """The nearest earlier place where the end of the text stands gives the length of one round."""
     size = len(text)
-    if size < _LOOP_CHARS:
+    if size < _LOOP_CHARS or text.rfind(text[-_GLANCE_CHARS:], size - size // _ROUNDS - _GLANCE_CHARS, -1) < 0:
         return False
-    probe, end = text[-_PROBE_CHARS:], size - 1
-    for _ in range(_CANDIDATES):
-        if (found := text.rfind(probe, size - size // _ROUNDS - _PROBE_CHARS, end)) < 0:
-            break
-        period, end = size - _PROBE_CHARS - found, found + _PROBE_CHARS - 1
-        has_words = any(map(str.isalpha, text[-period:]))
-        span = max(_ROUNDS * period, _LOOP_CHARS if has_words else _LOOP_CHARS_WITHOUT_WORDS)
-        if span <= size and text[size - span : size - period] == text[size - span + period :]:
-            return True
-    return False
+    backwards = text[::-1]  # Only a forward search is sure to take linear time.
+    period = backwards.find(backwards[:_PROBE_CHARS], 1)
+    if period < 0:
+        return False
+    has_words = any(map(str.isalpha, backwards[:period]))
+    span = max(_ROUNDS * period, _LOOP_CHARS if has_words else _LOOP_CHARS_WITHOUT_WORDS)
+    return backwards[: span - period] == backwards[period:span]

@@ -65,8 +65,10 @@ def subjects(body: bytes, patch: Json, model: str) -> set[Subject]:
 def is_transient(error: object) -> bool:
     """Whether an error in a stream is an overload or the server's own fault, and not about the request."""
     labels = str([dig(error, key) for key in ("type", "code", "status", "status_code")])
-    refused = _is_final(error) or _ABOUT_THE_REQUEST.search(labels) or _CONTEXT_FULL.search(str(error))
-    return not refused and bool(_SERVER_STATUS.search(labels) or _SERVER_FAULT.search(str(error)))
+    said = str(error)  # Gateways label a filter or a quota as their own fault, so every word counts.
+    final = _is_final(error) or _FINAL_LABEL.search(said) or any(words in said for words in _FINAL_WORDS)
+    refused = final or _ABOUT_THE_REQUEST.search(labels) or _CONTEXT_FULL.search(said)
+    return not refused and bool(_SERVER_STATUS.search(labels) or _SERVER_FAULT.search(said))
 
 
 def _keys(patch: Json) -> Iterator[str]:

@@ -89,7 +89,7 @@ class ChatReader(Reader):
                 kind = shown
             if choice.get("error"):
                 self._fail(choice["error"])
-            elif choice.get("finish_reason") and self.problem != "error":
+            elif (finish := choice.get("finish_reason")) and (self.problem != "error" or finish == "content_filter"):
                 self._finish(choice)
         if usage:
             self.usage, kind = usage, max(kind, HOLD)
@@ -112,7 +112,7 @@ class ChatReader(Reader):
             elif field == "function_call":
                 self._call({"function": value})
             elif field == "refusal" or (field == "provider_specific_fields" and dig(value, "refusal")):
-                self.problem = "refusal"
+                self.problem, self.broke_off = "refusal", False
             elif field == "role":
                 self.roles += 1
             elif _is_output(field, value):
@@ -148,7 +148,7 @@ class ChatReader(Reader):
             elif part["type"] == "text":
                 kind = max(kind, self._content(part.get("text", "")))
             elif part["type"] == "refusal":
-                self.problem = "refusal"
+                self.problem, self.broke_off = "refusal", False
             else:
                 self.output = "other_output"
         return kind
