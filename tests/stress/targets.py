@@ -109,7 +109,7 @@ def _retried(case, script, got, outcome):
     )
     if outcome.result == "recovered":
         assert any(map(_ends, parts)) or not case.wire.streamed
-    elif "on_exhausted" in case.policy:
+    elif "on_exhausted" in case.policy and outcome.cause != "cut":
         assert EXHAUSTED.encode() in got.content or outcome.reason == "error"
     elif outcome.reason != "error":
         assert _essence(parts) == _essence(_parts(case, first.reply.body)), "not attempt 1's own ending"
