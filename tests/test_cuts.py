@@ -91,7 +91,7 @@ def test_when_recovery_fails_the_client_gets_the_original_failure(streamed, way,
     turn = Transcript(streamed, stream_mode=stream_mode, on_exhausted=on_exhausted)
     turn.send(head_of(first), first.body, BROKEN if breaks else END)
 
-    commands = turn.send(head_of(refusal(status=500)))
+    commands = turn.reply(refusal(status=500))
 
     assert (turn.written, Abort() in commands, turn.verdict) == (first.body, breaks, ("failed", "status_500"))
 
@@ -100,7 +100,7 @@ def test_a_body_that_ended_in_an_error_is_passed_on_as_that():
     first = Reply([CHAT_JSON.reply("Hm.").body.replace(b'"stop"', b'"error"')])
     turn = Transcript(CHAT_JSON, on_exhausted="error")
     turn.reply(first)
-    turn.send(head_of(refusal(status=500)))
+    turn.reply(refusal(status=500))
     assert (len(turn.asked), turn.start.status, b'"finish_reason":"error"' in turn.written) == (1, 200, True)
 
 

@@ -52,14 +52,13 @@ class Ledger:
     def open_retry(self, plan: Plan, attempt: Attempt) -> None:
         self._open, self._outcome = (plan, attempt), replace(self._outcome, step_downs=plan.step_downs)
 
-    def close_retry(self, reason: str | None, *, generated: bool = True) -> bool:
-        """Add the retry that has ended to the outcome. False if none was under way."""
+    def close_retry(self, reason: str | None, *, generated: bool = True) -> None:
+        """Add the retry that has ended to the outcome, if one was under way."""
         if not self._open:
-            return False
+            return
         retry, self._open = self._open, None
         sent = self._sent(*retry, reason)
         self._outcome = replace(self._outcome, sent=(*self._outcome.sent, sent if generated else sent.refused()))
-        return True
 
     def _sent(self, plan: Plan, attempt: Attempt, reason: str | None) -> Sent:
         model = plan.policy.fallback_model if plan.step == "fallback" else None

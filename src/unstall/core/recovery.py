@@ -116,7 +116,7 @@ class Recovery:
         attempt, reader, splice, data = self.attempt, self.attempt.reader, self._splice, b""
         if not self.committed:
             self._ledger.settle("recovered")
-            self._pacing.budget.note_recovery(self._outcome().attempts - 2, self._clock())
+            self._pacing.budget.note_recovery(self._clock())
             data = splice.begin(reader, nudged=self._plan.nudged, echoes=self._plan.echoes)
         data += splice.take_events(attempt)
         backlog = attempt.streamed and attempt.held
@@ -143,8 +143,7 @@ class Recovery:
 
     def _ask(self, plan: Plan, reason: str | None) -> None:
         """Send the next retry. `reason` is what was wrong with the last one."""
-        if self._ledger.close_retry(reason):
-            self._pacing.budget.note_failure(self._clock())
+        self._ledger.close_retry(reason)
         if plan.retries_left < 0:
             return self._give_up("exhausted", reason)
         delay = self._pacing.delay()
@@ -160,14 +159,16 @@ class Recovery:
         else:
             headers = retry.headers(plan, self._outcome())
             self._ledger.open_retry(plan, self.attempt)
+            self._pacing.note_retry()
             self._may_commit_early = not plan.needs_checks
             self._outbox.then(Ask(body, delay, headers))
 
     def _give_up(self, result: Result, reason: str | None) -> None:
         """End with attempt 1's own ending, or with the error that `on_exhausted` asks for."""
         self._gave_up, first, outbox, splice = True, self._first, self._outbox, self._splice
-        if self._ledger.close_retry(reason) and result != "left_alone":
-            self._pacing.budget.note_failure(self._clock())
+        self._ledger.close_retry(reason)
+        if result != "left_alone":
+            self._pacing.note_failure()
         self._ledger.settle(result, reason)
         outcome = self._outcome()
         report = outcome.report()
