@@ -57,6 +57,10 @@ HEALTHY = {
         whole({"reasoning": "Hm.", "provider_metadata": {"gateway": {"billableWebSearchCalls": 1}}}),
         "other_output",
     ),
+    "a search that Perplexity ran": (
+        json_reply(json.loads(CHAT_JSON.reply("Hm.").body) | {"citations": ["https://example.org"]}),
+        "other_output",
+    ),
     "a spoken answer": (whole({"reasoning": "Hm.", "audio": {"id": "a", "data": "UklG"}}), "other_output"),
     "an unknown part": (whole({"reasoning": "Hm.", "content": [{"type": "hologram"}]}), "other_output"),
 }

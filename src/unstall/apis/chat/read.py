@@ -91,6 +91,8 @@ class ChatReader(Reader):
                 self._fail(choice["error"])
             elif (finish := choice.get("finish_reason")) and (self.problem != "error" or finish == "content_filter"):
                 self._finish(choice)
+                if data.get("citations") or data.get("search_results"):  # Perplexity has searched.
+                    self.output = self.output or "other_output"
         if usage:
             self.usage, kind = usage, max(kind, HOLD)
             self._note_server_tools()

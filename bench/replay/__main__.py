@@ -1,0 +1,3 @@
+from bench.replay.cli import main
+
+raise SystemExit(main())
