@@ -80,7 +80,8 @@ async def test_an_unreachable_upstream_is_a_502_that_names_the_cause(wire, serve
         response = await (await serve(upstream=f"http://127.0.0.1:{unused.getsockname()[1]}/v1")).ask(wire)
     error = response.json()["error"]
     assert (response.status_code, error["code"]) == (502, "upstream_unreachable")
-    assert "connection refused" in error["message"] and set(error) == {"message", "type", "param", "code"}
+    assert "connection refused" in error["message"] and set(error) - {"param"} == {"message", "type", "code"}
+    assert response.json().get("type") == ("error" if wire.api == "messages" else None)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,10 @@ async def test_a_held_stream_is_never_silent_for_as_long_as_a_load_balancer_allo
     assert Settings(upstream=upstream.origin).keep_alive <= 30
     async with (await serve(stream_mode="buffer", keep_alive=0.02)).open(streamed) as response:
         chunks = response.aiter_raw()
-        assert {line for _ in range(3) for line in (await anext(chunks)).split(b"\n\n")} == {b": keep-alive", b""}
+        assert {line for _ in range(3) for line in (await anext(chunks)).split(b"\n\n")} == {
+            streamed.keep_alive[:-2],
+            b"",
+        }
 
 
 async def test_a_fault_of_ours_is_a_500_that_quotes_nothing(upstream, proxy, monkeypatch):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.harness.upstream import Reply
-from tests.harness.wires import CHAT, RESPONSES, chunk, event
+from tests.harness.wires import CHAT, MESSAGES, RESPONSES, chunk, event
 from tests.stress import targets
 from tests.stress.dry import DryRun
 from unstall.core.think import InlineThought
@@ -75,6 +75,14 @@ FLOODS = {
     "calls": (CHAT, lambda n: chunk(tool_calls=[{"index": n, "id": "c"}])),
     "items": (RESPONSES, lambda n: {"type": "response.output_item.added", "item": {"type": "reasoning", "x": BULK}}),
     "parts": (RESPONSES, lambda n: {"type": "response.reasoning_text.delta", "content_index": n, "delta": ""}),
+    "blocks": (
+        MESSAGES,
+        lambda n: (
+            {"type": "content_block_start", "index": n, "content_block": {"type": "thinking", "x": BULK}}
+            if n
+            else {"type": "message_start", "message": {"id": "m"}}
+        ),
+    ),
     "terminal events": (
         RESPONSES,
         lambda n: {"type": "response.completed", "response": {"output": [{"type": f"kind{n}", "x": BULK}]}},

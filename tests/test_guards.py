@@ -3,7 +3,18 @@
 import pytest
 
 from tests.harness.upstream import CUT, json_reply, refusal
-from tests.harness.wires import CHAT, CHAT_JSON, DONE, NUDGES, RESPONSES, RESPONSES_JSON, chunk, events, stream
+from tests.harness.wires import (
+    CHAT,
+    CHAT_JSON,
+    DONE,
+    NUDGES,
+    OPENAI_WIRES,
+    RESPONSES,
+    RESPONSES_JSON,
+    chunk,
+    events,
+    stream,
+)
 from unstall.core.nudge import CORRECTIONS
 
 SEND = ("send", '{"to": "ann", "text": "hi"}')
@@ -259,6 +270,7 @@ ANSWER = {"type": "message", "id": "msg_2", "role": "assistant", "content": [{"t
 
 
 @pytest.mark.parametrize(("step", "kept"), [("nudge", False), ("resend", True)])
+@pytest.mark.parametrize("wire", OPENAI_WIRES, ids=repr)
 async def test_thinking_that_is_signed_over_the_nudge_is_withheld(wire, upstream, serve, step, kept):
     answer = {
         CHAT: lambda: stream(chunk(**THINKING), chunk("stop", content="42"), DONE),

@@ -40,12 +40,13 @@ async def test_llama_cpp_goes_on_from_the_thought_with_no_words_added(wire, upst
     request = wire.request(**JOB)
     seen = wire.read(await proxy.ask(wire, request))
     retry = upstream.requests[1]
-    assert (seen.calls, seen.unstall["steps"], retry.json["continue_final_message"]) == ([REFUND], [step], mode)
-    history = "messages" if wire.api == "chat" else "input"
-    assert retry.json[history][:-1] == request[history] and wire.effort(retry.json) is None
+    own_fields = retry.json["extra_params"] if wire.api == "messages" else retry.json
+    assert (seen.calls, seen.unstall["steps"], own_fields["continue_final_message"]) == ([REFUND], [step], mode)
+    assert retry.json[wire.history][:-1] == request[wire.history] and wire.effort(retry.json) is None
     assert last_added(retry) in (
         {"role": "assistant", "content": "", "reasoning_content": "It is late."},
         {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "It is late."}]},
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "It is late.", "signature": ""}]},
     )
 
 
@@ -104,7 +105,7 @@ TEST, EDIT = ("bash", '{"cmd": "make test"}'), ("edit", '{"path": "a"}')
     ],
 )
 async def test_no_call_of_the_job_runs_again_but_a_command_after_an_edit(wire, upstream, serve, ran, again, passes):
-    request, history = wire.request(tools=[again[0]]), "messages" if wire.api == "chat" else "input"
+    request, history = wire.request(tools=[again[0]]), wire.history
     for call in ran:
         request[history] += wire.request(ran=[call])[history][1:]
     upstream.script(wire.reply("Hm."), wire.reply(calls=[again]))
@@ -245,8 +246,9 @@ async def test_a_tool_that_openrouter_ran_shows_in_the_reasoning(upstream, proxy
 @pytest.mark.parametrize(("count", "attempts"), [(1, 1), (0, 2)])
 async def test_a_tool_that_openrouter_ran_shows_in_the_usage(wire, upstream, proxy, count, attempts):
     stall = wire.reply("Hm.")
-    used = b'"server_tool_use_details": {"tool_calls_executed": %d}, "total_tokens"' % count
-    stall.pieces = [piece.replace(b'"total_tokens"', used) for piece in stall.pieces]
+    used = b'"server_tool_use_details": {"tool_calls_executed": %d}, ' % count
+    key = b'"completion_tokens_details"' if wire.api == "chat" else b'"output_tokens_details"'
+    stall.pieces = [piece.replace(key, used + key) for piece in stall.pieces]
     upstream.script(stall, wire.reply(text="42"))
     await proxy.ask(wire)
     assert len(upstream.requests) == attempts

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness.upstream import refusal
-from tests.harness.wires import CHAT, CHAT_JSON, RESPONSES_JSON
+from tests.harness.wires import CHAT, CHAT_JSON, OPENAI_WIRES, RESPONSES_JSON
 from unstall.config.sources import load
 from unstall.core import nudge
 
@@ -91,6 +91,7 @@ async def test_thinking_off_in_a_models_table_overrides_the_guess(wire, upstream
 
 
 @pytest.mark.parametrize("status", [400, 422])
+@pytest.mark.parametrize("wire", OPENAI_WIRES, ids=repr)
 async def test_a_refused_retry_steps_down_and_is_no_generation(wire, upstream, serve, status):
     upstream.script(
         wire.reply("Hm.", cut=True),
@@ -196,7 +197,7 @@ OBJECT = {"type": "object"}
 
 
 def has_format(body):
-    return "response_format" in body or "format" in body.get("text", {})
+    return "response_format" in body or "format" in body.get("text", body.get("output_config", {}))
 
 
 @pytest.mark.parametrize("draft", ["So it is 42.", 'So {"a": 41}', "77", "One"])

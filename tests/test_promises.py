@@ -120,7 +120,7 @@ async def test_3_a_break_after_the_commit_reaches_the_client_as_a_break(streamed
 
 async def test_3_a_retry_that_stops_without_a_finish_is_not_passed_off_as_whole(streamed, upstream, proxy):
     reply = streamed.reply("So.", "The answer is")
-    del reply.pieces[-3 if streamed.api == "chat" else -1 : -1 if streamed.api == "chat" else None]
+    del reply.pieces[{"chat": slice(-3, -1), "responses": -1, "messages": slice(-2, None)}[streamed.api]]
     upstream.script(streamed.reply("Hm."), reply)
     with pytest.raises(httpx.RemoteProtocolError):
         await proxy.ask(streamed)
@@ -137,6 +137,9 @@ async def test_4_three_attempts_make_one_reply(wire, upstream, serve, stream_mod
 
     teed = wire.streamed and stream_mode == "tee"
     assert seen.text == "It is 42."
+    if wire.api == "messages":
+        assert (seen.reasoning, seen.usage, seen.id) == ("First thought.", (10, 103, 113), "first")
+        return
     assert seen.reasoning == ("First thought.\n\nLast thought." if teed else "Last thought.")
     assert seen.usage == ((10, 103, 113) if teed else (10, 3, 13))
     assert seen.id == ("first" if teed or wire.api == "chat" else "winner")

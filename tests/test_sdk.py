@@ -1,5 +1,6 @@
-"""The strict helpers of the OpenAI Python SDK, with structured parsing, over real sockets."""
+"""The strict helpers of OpenAI's and Anthropic's Python SDKs, with structured parsing, over real sockets."""
 
+import anthropic
 import openai
 import pydantic
 import pytest
@@ -13,6 +14,8 @@ class Answer(pydantic.BaseModel):
 
 async def ask(url, wire, *, structured=True, tool=False, **options):
     """What the helper makes of a turn: (text, parsed, parsed arguments), or the type of what it raised."""
+    if wire.api == "messages":
+        return await ask_anthropic(url, wire, structured, tool)
     messages, tools = [{"role": "user", "content": "6 x 7?"}], [openai.pydantic_function_tool(Answer)] * tool
     options |= {"model": "m", **({"tools": tools} if tool else {})}
     async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="k") as client:
@@ -30,6 +33,19 @@ async def ask(url, wire, *, structured=True, tool=False, **options):
             return done.output_text, done.output_parsed, calls
         except (openai.OpenAIError, pydantic.ValidationError, RuntimeError, ValueError) as error:
             return type(error)
+
+
+async def ask_anthropic(url, wire, structured, tool):
+    options = {"model": "m", "max_tokens": 1000, "messages": [{"role": "user", "content": "6 x 7?"}]}
+    options |= {"output_format": Answer} if structured else {}
+    options |= {"tools": [{"name": "Answer", "input_schema": Answer.model_json_schema()}]} if tool else {}
+    async with anthropic.AsyncAnthropic(base_url=url, api_key="k") as client:
+        try:
+            done = await finish(client.messages, wire, options, "get_final_message")
+        except (anthropic.AnthropicError, pydantic.ValidationError) as error:
+            return type(error)
+    calls = [Answer(**block.input) for block in done.content if block.type == "tool_use"]
+    return "".join(block.text for block in done.content if block.type == "text"), done.parsed_output, calls
 
 
 async def finish(resource, wire, options, final):
@@ -89,4 +105,4 @@ async def test_the_helpers_accept_keep_alives_and_inline_thinking(streamed, upst
 async def test_the_sdk_raises_an_exhausted_turn_and_does_not_send_it_again(wire, upstream, serve):
     upstream.respond = lambda _: wire.reply("Hm.")
     raised = await ask((await serve(on_exhausted="error")).url, wire)
-    assert issubclass(raised, openai.APIError) and len(upstream.requests) == 3
+    assert issubclass(raised, openai.APIError | anthropic.APIError) and len(upstream.requests) == 3

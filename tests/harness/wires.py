@@ -1,4 +1,4 @@
-"""The four ways to hold a turn, behind one interface: Chat and Responses, streamed and not.
+"""The ways to hold a turn, behind one interface: each API, streamed and not.
 
 `reply` builds what an upstream sends. `read` takes what the client got, and asserts that it is one well-formed reply.
 """
@@ -14,6 +14,8 @@ from unstall.core import nudge
 DONE = b"data: [DONE]\n\n"
 NUDGES = (nudge.NUDGE, nudge.NEXT_STEP, nudge.FROM_SCRATCH, nudge.DRAFT, nudge.NUDGE_AS_INSTRUCTION)
 PLAIN_NUDGE = nudge.NUDGE  # After reasoning, for the default request.
+MESSAGE_STOP = {"type": "message_stop"}
+USAGE = {"input_tokens": 10, "output_tokens": 5}
 _ids = itertools.count(1)
 
 
@@ -35,7 +37,7 @@ def events(body):
 
 
 def event(data):
-    name = f"event: {data['type']}\n" if "type" in data else ""
+    name = f"event: {data['type']}\n" if str(data.get("type", "\n")).isprintable() else ""
     return f"{name}data: {json.dumps(data)}\n\n".encode()
 
 
@@ -55,6 +57,7 @@ def _words(text):
 
 class Chat:
     api, path, cap = "chat", "/v1/chat/completions", "max_tokens"
+    history, keep_alive = "messages", b": keep-alive\n\n"
 
     def __init__(self, streamed):
         self.streamed = streamed
@@ -141,6 +144,7 @@ class Chat:
 
 class Responses(Chat):
     api, path, cap = "responses", "/v1/responses", "max_output_tokens"
+    history = "input"
 
     def request(self, prompt="What is 6 x 7?", *, tools=(), schema=None, ran=(), force=None, **extra):
         body = {"model": "m", "input": [{"role": "user", "content": prompt}], "stream": self.streamed}
@@ -263,4 +267,131 @@ def item_events(index, item):
     yield {"type": "response.output_item.done", "output_index": index, "item": item}
 
 
-CHAT, CHAT_JSON, RESPONSES, RESPONSES_JSON = WIRES = Chat(True), Chat(False), Responses(True), Responses(False)
+class Messages(Chat):
+    api, path, cap = "messages", "/v1/messages", "max_tokens"
+    keep_alive = b'event: ping\ndata: {"type":"ping"}\n\n'
+
+    def request(self, prompt="What is 6 x 7?", *, tools=(), schema=None, ran=(), force=None, **extra):
+        body = {"model": "m", "messages": [{"role": "user", "content": prompt}], "stream": self.streamed}
+        if ran:
+            calls = self.calls(ran, "old")
+            results = [{"type": "tool_result", "tool_use_id": call["id"], "content": "ok"} for call in calls]
+            calls = [call | {"input": json.loads(call["input"])} for call in calls]
+            body["messages"] += [{"role": "assistant", "content": calls}, {"role": "user", "content": results}]
+        if tools:
+            body["tools"] = [{"name": name, "input_schema": {"type": "object"}} for name in tools]
+        if force:
+            body["tool_choice"] = {"type": "any"} if force == "required" else {"type": "tool", "name": force}
+        if schema:
+            body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+        return body | extra
+
+    def added(self, retry, original):
+        added = super().added(retry, original)
+        return [(role, said if isinstance(said, str) else said[-1]["text"]) for role, said in added]
+
+    def effort(self, body):
+        off = body.get("thinking") == {"type": "disabled"}
+        return "none" if off else body.get("output_config", {}).get("effort")
+
+    def calls(self, calls, id):
+        return [
+            {"type": "tool_use", "id": f"toolu_{id}_{n}", "name": name, "input": arguments}
+            for n, (name, arguments) in enumerate(calls)
+        ]
+
+    def reply(self, reasoning="", text="", *, calls=(), cut=False, usage=(10, 5), hidden=0, id=None, **top):
+        id = id or f"msg_{next(_ids)}"
+        content = [{"type": "thinking", "thinking": reasoning, "signature": ""}] * bool(reasoning)
+        content += [{"type": "text", "text": text}] * bool(text) + self.calls(calls, id)
+        reason = "max_tokens" if cut else "tool_use" if calls else "end_turn"
+        counts = usage and {"input_tokens": usage[0], "output_tokens": usage[1]}
+        counts = counts and counts | {"output_tokens_details": {"thinking_tokens": hidden}}
+        return self.reply_of(content, reason, usage=counts, id=id, **top)
+
+    def reply_of(self, content, reason="end_turn", *, usage=USAGE, id="msg_0", ending=None, **top):
+        """A call's input may be given as text. `ending` has further keys for `message_delta`, or the body."""
+        message = {"id": id, "type": "message", "role": "assistant", "model": "m", "stop_sequence": None} | top
+        if not self.streamed:
+            content = [block | {"input": _object(block["input"])} if "input" in block else block for block in content]
+            return json_reply(message | {"content": content, "stop_reason": reason, "usage": usage} | (ending or {}))
+        inputs = {key: value for key, value in (usage or {}).items() if "input" in key}
+        opening = message | {"content": [], "stop_reason": None, "usage": usage and inputs | {"output_tokens": 1}}
+        outputs = usage and {key: value for key, value in usage.items() if key not in inputs}
+        delta = {"type": "message_delta", "delta": {"stop_reason": reason, "stop_sequence": None}, "usage": outputs}
+        parts = [part for index, block in enumerate(content) for part in block_events(index, block)]
+        return stream({"type": "message_start", "message": opening}, *parts, delta | (ending or {}), MESSAGE_STOP)
+
+    def message(self, response):
+        """The message that a client makes of the reply."""
+        assert response.status_code == 200
+        if not self.streamed:
+            return response.json()
+        parts = [part for part in events(response.content) if part["type"] != "ping"]
+        kinds = [part["type"] for part in parts]
+        names = [line[6:].strip().decode() for line in response.content.splitlines() if line.startswith(b"event:")]
+        assert [name for name in names if name != "ping"] == kinds
+        assert [kind for kind in kinds if not kind.startswith("content_block")] == [kinds[0], *kinds[-2:]]
+        assert [kinds[0], *kinds[-2:]] == ["message_start", "message_delta", "message_stop"]
+        content, still_open = [], set()
+        for part in parts[1:-2]:
+            index = part["index"]
+            if part["type"] == "content_block_start":
+                assert index == len(content)
+                content.append(part["content_block"])
+                still_open.add(index)
+            elif part["type"] == "content_block_stop":
+                still_open.remove(index)
+            else:
+                assert index in still_open
+                ((field, piece),) = [(key, value) for key, value in part["delta"].items() if key != "type"]
+                content[index][field] = content[index].get(field, "") + piece if isinstance(piece, str) else piece
+        assert not still_open
+        for block in content:
+            if "partial_json" in block:
+                block["input"] = _object(block.pop("partial_json"))
+        opening, ending = parts[0]["message"], parts[-2]
+        usage = ending["usage"] and (opening["usage"] or {}) | ending["usage"]
+        return opening | ending | ending["delta"] | {"content": content, "usage": usage}
+
+    def read(self, response):
+        message = self.message(response)
+        text, reasoning = (
+            [block[kind] for block in message["content"] if block["type"] == kind] for kind in ("text", "thinking")
+        )
+        calls = [(b["name"], json.dumps(b["input"])) for b in message["content"] if b["type"] == "tool_use"]
+        counts = message["usage"] and tuple(message["usage"].get(f"{kind}_tokens", 0) for kind in ("input", "output"))
+        usage, cut = counts and (*counts, sum(counts)), message["stop_reason"] == "max_tokens"
+        return Seen(message["id"], "".join(text), "\n\n".join(reasoning), calls, cut, usage, message.get("unstall"))
+
+
+def _object(arguments):
+    """Arguments that are no JSON stay text."""
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except ValueError:
+        return arguments
+
+
+def block_events(index, block):
+    kind = block["type"]
+    if kind == "thinking":
+        blank = {"thinking": "", "signature": ""}
+        deltas = [{"type": "thinking_delta", "thinking": word} for word in _words(block["thinking"])]
+        deltas.append({"type": "signature_delta", "signature": block["signature"]})
+    elif kind == "text":
+        blank, deltas = {"text": ""}, [{"type": "text_delta", "text": word} for word in _words(block["text"])]
+    elif "input" in block:
+        written = block["input"] if isinstance(block["input"], str) else json.dumps(block["input"])
+        blank, deltas = {"input": {}}, [{"type": "input_json_delta", "partial_json": word} for word in _words(written)]
+    else:
+        blank, deltas = {}, []
+    yield {"type": "content_block_start", "index": index, "content_block": block | blank}
+    for delta in deltas:
+        yield {"type": "content_block_delta", "index": index, "delta": delta}
+    yield {"type": "content_block_stop", "index": index}
+
+
+WIRES = tuple(api(streamed) for api in (Chat, Responses, Messages) for streamed in (True, False))
+CHAT, CHAT_JSON, RESPONSES, RESPONSES_JSON, MESSAGES, MESSAGES_JSON = WIRES
+OPENAI_WIRES = WIRES[:4]

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 
 from tests.harness.upstream import Reply, refusal
-from tests.harness.wires import WIRES, events
+from tests.harness.wires import WIRES, event, events
 
 ANSWER = '{"a": 42}'
 THOUGHTS = ("Let me see.", "", "a \ud83d b <|im_end|> </think>", "loop " * 80)
@@ -60,6 +60,9 @@ _WORDS = """
     input instructions assistant tool required total_tokens response.created response.completed response.failed
     response.output_item.added response.output_item.done response.output_text.delta response.refusal.delta
     response.reasoning_summary_text.delta response.reasoning_summary_part.added response.unknown
+    message_start message_delta message_stop content_block content_block_start content_block_delta content_block_stop
+    stop_reason end_turn max_tokens tool_use pause_turn redacted_thinking thinking_delta text_delta signature_delta
+    input_json_delta partial_json tool_result system output_config context_management model claude
 """.split()  # noqa: SIM905
 _DIALECTS = (
     lambda text: {"reasoning_content": text},
@@ -142,7 +145,7 @@ class Case:
         if not self.wire.streamed:
             return self._choices.pick((b"", b"\n" * 20)) + self._nested(json.dumps(parts[0] if parts else []).encode())
         comment = self._choices.pick((b"", b": ping\n\n"))
-        body = comment.join(b"data: %b\n\n" % json.dumps(part).encode() for part in parts)
+        body = comment.join(map(event, parts))
         body += b"data: [DONE]\n\n" * (self.wire.api == "chat")
         return self._nested(body).replace(b"\n", self._choices.pick((b"\n", b"\r\n", b"\r")))
 

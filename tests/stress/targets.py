@@ -90,7 +90,7 @@ def turn(data):
 
 def _untouched(case, script, got, outcome):
     (only,) = script
-    content = got.content.replace(sse.KEEP_ALIVE, b"")
+    content = got.content.replace(case.wire.keep_alive, b"")
     if only.breaks:
         assert got.status_code == 502 if got.whole else only.reply.body.startswith(content)
     else:
@@ -119,7 +119,10 @@ def _retried(case, script, got, outcome):
         if outcome.result == "recovered":
             seen = case.wire.read(got)
             block = _THOUGHT.fullmatch(seen.text)
-            assert ((block[4] if block else seen.text).strip(), seen.calls) == (last.visible, list(last.calls))
+            calls = [(name, arguments or "{}" * (case.wire.api == "messages")) for name, arguments in last.calls]
+            if case.wire.api == "messages":  # Its arguments are an object, or here the text that is none.
+                calls = [(name, text if text.endswith("}") else json.dumps(text)) for name, text in calls]
+            assert ((block[4] if block else seen.text).strip(), seen.calls) == (last.visible, calls)
 
 
 def _parts(case, body):
@@ -135,7 +138,7 @@ def _parts(case, body):
 
 def _ends(part):
     choices = part["choices"] if isinstance(part.get("choices"), list) else ()
-    terminal = part.get("type") in ("response.completed", "response.incomplete", "response.failed")
+    terminal = part.get("type") in ("response.completed", "response.incomplete", "response.failed", "message_delta")
     return terminal or any(dig(choice, "finish_reason") for choice in choices)
 
 
@@ -146,7 +149,7 @@ def _essence(parts):
         for holder in (part, part.get("response")):
             if isinstance(holder, dict):
                 holder.pop("unstall", None)
-    return [_shallow(part) for part in parts if part.get("type") != "response.in_progress"]
+    return [_shallow(part) for part in parts if part.get("type") not in ("response.in_progress", "ping")]
 
 
 def _shallow(value, depth=20):

@@ -92,6 +92,21 @@ def _read_responses(reply: Reply, event: Json) -> None:
             reply.report = dict(response.get("unstall") or {})
 
 
+def _read_messages(reply: Reply, event: Json) -> None:
+    match event:
+        case {"type": "content_block_start", "content_block": {"type": "tool_use", "name": name}}:
+            reply.calls.append(name)
+        case {"type": "content_block_start", "content_block": {"type": "thinking" | "redacted_thinking"}}:
+            reply.thought = True
+        case {"type": "content_block_delta", "delta": delta}:
+            reply.text += delta.get("text", "")
+            reply.reasoning += delta.get("thinking", "")
+        case {"type": "message_delta", "delta": {"stop_reason": str(reason)}}:
+            reply.finish = "length" if reason == "max_tokens" else "stop"
+            reply.tokens = int(dig(event, "usage", "output_tokens") or 0)
+            reply.report = dict(event.get("unstall") or {})
+
+
 CHAT = Api(
     "chat",
     "/v1/chat/completions",
@@ -126,5 +141,18 @@ RESPONSES = Api(
     ],
     format=lambda schema: {"text": {"format": {"type": "json_schema", **schema}}},
     effort=lambda level: {"reasoning": {"effort": level}},
+)
+MESSAGES = Api(
+    "messages",
+    "/v1/messages",
+    _read_messages,
+    ask=lambda history, cap: {"messages": history, "max_tokens": cap},
+    tool=lambda tool: {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]},
+    ran=lambda name, result: [
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "call00001", "name": name, "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "call00001", "content": result}]},
+    ],
+    format=lambda schema: {"output_config": {"format": {"type": "json_schema", "schema": schema["schema"]}}},
+    effort=lambda level: {"output_config": {"effort": level}},
 )
 APIS = (CHAT, RESPONSES)

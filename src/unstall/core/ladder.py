@@ -52,7 +52,8 @@ def after_stall(plan: Plan, cause: Cause, reader: Reader) -> Plan | None:
         unfinished=capped or (plan.unfinished and not reader.thought),
         may_be_silent=plan.may_be_silent if plan.ladder else can_be_silent and not capped and policy.nudge is None,
     )
-    plan = replace(plan, ladder=DEFAULTS[_situation(plan), column] if custom is None else custom)
+    situation = "words" if column == "empty" and not request.RESENDS_EMPTY else _situation(plan)
+    plan = replace(plan, ladder=DEFAULTS[situation, column] if custom is None else custom)
     if not plan.ladder:
         return None
     gently = column in ("cap", "loop") and custom is None and not plan.carry.text and not plan.tried_low_effort
@@ -116,7 +117,7 @@ def after_refusal(plan: Plan, error: bytes) -> Plan | None:
     request, patch, native = plan.request, plan.patch, plan.echoes and plan.server
     about = refusals.subjects(error, patch or {}, str(request.body.get("model") or ""))
     plan = replace(plan, step_downs=plan.step_downs + 1)
-    if "reasoning_content" in about and not native and (adapted := request.with_reasoning_content()):
+    if not native and (adapted := request.adapted(about)):
         return replace(plan, request=adapted)
     if "temperature" in about and "temperature" in request.body and not plan.dropped:
         return replace(plan, dropped=("temperature",))

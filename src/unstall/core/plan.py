@@ -48,7 +48,7 @@ class Plan:
         server = servers.recognised(fields.get(b"server", b"").decode("latin-1"), first.reader.fingerprint)
         as_instruction = stored and policy.stored_nudge == "instructions"
         return cls(
-            request,
+            request.after(first.reader, carries=policy.carry_chars > 0),
             policy,
             server,
             behind_litellm=b"x-litellm-call-id" in fields,
@@ -108,7 +108,10 @@ class Plan:
                 if request.schema is not None and not self.carry.text and not self.custom_ladder:
                     return low  # With thinking off, it would be a guess in a form that passes for an answer.
                 chosen = self.policy.thinking_off
-                return low * self.low_effort + (request.thinking_off() if chosen is None else [chosen])
+                off = request.thinking_off() if chosen is None else [chosen]
+                if self.low_effort:
+                    return low + off
+                return sorted(off, key=low.__contains__) if self.tried_low_effort else off  # Not the same twice.
             case "raise_cap" if request.caps:
                 return [{field: 2 * cap for field, cap in request.caps.items()}]
             case "fallback":

@@ -48,7 +48,7 @@ class Reader(ABC):
         self.usage: Json | None = None
         self.fingerprint: object = None
         self.size = 0  # About how many bytes are kept here.
-        self._keeps = False  # More than text is kept of the event that is being read.
+        self._keeps = False  # Set while reading an event whose objects are kept, so that `size` counts them.
         self.text = Text()
         self.inline = InlineThought()
         self._reasoning = Text()
@@ -118,13 +118,12 @@ class Reader(ABC):
 
     def tokens(self) -> tuple[int, int]:
         """Input and output tokens, as far as the upstream reported them."""
-        taken, made = dig(self.usage, self.INPUT_TOKENS), dig(self.usage, self.OUTPUT_TOKENS)
-        return _count(taken), _count(made)
+        return count(dig(self.usage, self.INPUT_TOKENS)), count(dig(self.usage, self.OUTPUT_TOKENS))
 
     def unlisted_tokens(self) -> int:
         """Gemini counts its thinking only in the total."""
-        taken, made = self.tokens()
-        return _count(_count(dig(self.usage, "total_tokens")) - taken - made) if taken else 0
+        read, written = self.tokens()
+        return count(count(dig(self.usage, "total_tokens")) - read - written) if read else 0
 
     def spent(self, cap: int | None) -> bool:
         # llama.cpp reports a clean ending when a Responses cap is spent.
@@ -132,8 +131,8 @@ class Reader(ABC):
 
     def has_cap_length(self) -> bool:
         """Whether the output tokens came to a number that someone would choose for a server's own cap."""
-        made = self.tokens()[1]
-        return made >= 256 and (made.bit_count() == 1 or made % 1000 == 0)
+        written = self.tokens()[1]
+        return written >= 256 and (written.bit_count() == 1 or written % 1000 == 0)
 
     def cut_short(self, cap: int | None) -> bool:
         """Whether the request's cap ended it, or what looks like the server's own."""
@@ -145,11 +144,12 @@ class Reader(ABC):
             return "cap"
         hidden = (
             dig(self.usage, f"{self.OUTPUT_TOKENS}_details", "reasoning_tokens"),
+            dig(self.usage, "output_tokens_details", "thinking_tokens"),
             dig(self.usage, "reasoning_tokens"),
             self.unlisted_tokens(),
         )
         signs = self.thought or self.inline.leftover or self.ending in ("missing_call", "broken_call")
-        return "stop" if signs or any(map(_count, hidden)) else None
+        return "stop" if signs or any(map(count, hidden)) else None
 
     def _latest_thought(self) -> bytearray:
         return self._reasoning
@@ -161,9 +161,9 @@ class Reader(ABC):
         self.problem, self.broke_off, self.done = "error", refusals.is_transient(error), True
 
     def _note_server_tools(self) -> None:
-        """OpenRouter counts the tools that it ran in the usage. A retry would run them again."""
-        counts = dig(self.usage, "server_tool_use_details")
-        if isinstance(counts, dict) and any(map(_count, counts.values())):
+        """OpenRouter and Anthropic count the tools that they ran in the usage. A retry would run them again."""
+        counts = dig(self.usage, "server_tool_use_details") or dig(self.usage, "server_tool_use")
+        if isinstance(counts, dict) and any(map(count, counts.values())):
             self.output = "other_output"
 
     def _think(self, piece: str) -> int:
@@ -191,5 +191,6 @@ class Reader(ABC):
         self.ending = self.ending or ending
 
 
-def _count(value: object) -> int:
+def count(value: object) -> int:
+    """A number of tokens, or 0 for anything else."""
     return value if isinstance(value, int) and 0 < value < 2**53 else 0

@@ -6,7 +6,7 @@ from typing import Literal
 
 from unstall.wire.json import UNREADABLE, Json, dig, loads
 
-Subject = Literal["reasoning_content", "context", "patch", "prefill", "temperature", "instructions"]
+Subject = Literal["reasoning_content", "context", "patch", "prefill", "temperature", "instructions", "signature"]
 
 _FINAL_LABEL = re.compile(
     r"filter|policy|safety|moderation|guardrail|inspection|invalid_prompt|budget|quota|billing", re.IGNORECASE
@@ -57,6 +57,7 @@ def subjects(body: bytes, patch: Json, model: str) -> set[Subject]:
         or (_THINKING.search(fields) and _THINKING.search(said)),
         "temperature": "temperature" in said and _THINKING.search(fields),  # Moonshot fixes it by whether it thinks.
         "instructions": "instructions" in said,  # xAI refuses them beside a `previous_response_id`.
+        "signature": "signature" in said and "thinking" in said,
         "prefill": unknown or _PREFILL.search(said),
     }
     return {subject for subject, named in found.items() if named}

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from unstall.core.reader import Call, Reader
+from unstall.core.refusals import Subject
 from unstall.wire.json import Json, checked, loads, merge
 
 # A caller with a cap this small wants to know that the model is there, not what it has to say.
@@ -61,6 +62,7 @@ class Request(ABC):
     CAP_FIELDS: ClassVar[tuple[str, ...]]
     NO_FORMAT: ClassVar[Json]  # The patch that takes the format away.
     INLINE_PREFILL: ClassVar[Json | None] = None  # The patch that goes with `prefilled`, where the API has that.
+    RESENDS_EMPTY: ClassVar[bool] = True  # Whether the same request again is worth a try after an empty reply.
 
     def __init__(self, raw: bytes) -> None:
         self._raw = raw
@@ -112,8 +114,16 @@ class Request(ABC):
         """A retry's body under a step's patch."""
         return merge(retry, patch)
 
-    def with_reasoning_content(self) -> Self | None:
-        """A copy for an upstream that has asked for `reasoning_content`, unless that would change nothing."""
+    def may_cut_short(self, first: Reader) -> bool:
+        """Whether the client can use attempt 1's reasoning in its next turn if we end it here."""
+        return True
+
+    def after(self, first: Reader, carries: bool) -> Self:
+        """What retries are built from, where that depends on attempt 1. `carries` allows its reasoning in them."""
+        return self
+
+    def adapted(self, refusal: set[Subject]) -> Self | None:
+        """A copy whose retries avoid what the upstream has refused, unless that would change nothing."""
         return None
 
     def _history(self) -> Any:

@@ -56,7 +56,11 @@ def rewrite(events: list[Json], change: Callable[[str], str]) -> bool:
     for number, data in enumerate(events):
         if "_call" not in str(data.get("type")):  # A call's arguments come as deltas too.
             for path, holder, key in _texts(data, ()):
-                whose = (data.get("type"), data.get("item_id")) if "delta" in path else (number, id(holder))
+                whose = (
+                    (data.get("type"), data.get("item_id"), data.get("index"))
+                    if "delta" in path
+                    else (number, id(holder))
+                )
                 texts.setdefault((whose, path), []).append((holder, key))
     changed = False
     for pieces in texts.values():

@@ -23,6 +23,10 @@ class Splice[R: Reader](ABC):
         self.nudged = False  # The winner was nudged, so what it signed is bound to words that the client never had.
         self.echoes = False  # The winner's thinking is an echo of our prefill.
 
+    @property
+    def shows_first_thought(self) -> bool:
+        return self.teed
+
     @abstractmethod
     def keep_alive(self) -> bytes: ...
 
@@ -65,7 +69,7 @@ class Splice[R: Reader](ABC):
         return b"".join(out)
 
     def take_ending(self, winner: Attempt, outcome: Outcome) -> bytes:
-        usage = shown_usage(self.first, winner.reader, self.teed, outcome.billed.cost)
+        usage = shown_usage(self.first, winner.reader, self.shows_first_thought, outcome.billed.cost)
         if winner.streamed:
             return self.finish(usage, outcome.report())
         body = self.body(loads(winner.take()))

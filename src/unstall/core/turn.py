@@ -202,6 +202,7 @@ class Turn:
         return (
             self._first.streamed
             and client.policy.max_retries > 0
+            and self._request.may_cut_short(self._first.reader)
             and not (self._request.exemption or self._pacing.objection(MAX_WAIT_SECONDS, inf))
         )
 

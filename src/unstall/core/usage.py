@@ -9,10 +9,10 @@ from unstall.core.reader import Reader
 from unstall.wire.json import Json
 
 
-def shown_usage(first: Reader, winner: Reader, teed: bool, cost: float) -> Json | None:
+def shown_usage(first: Reader, winner: Reader, shows_first: bool, cost: float) -> Json | None:
     if not (winner.usage and first.usage):
         return winner.usage
-    shown = teed and first.thought  # Reasoning that only the usage tells of has reached no client.
+    shown = shows_first and first.thought  # Reasoning that only the usage tells of has reached no client.
     usage = {key: value for key, value in winner.usage.items() if not _is_input(key)}
     for key, value in first.usage.items():
         if _is_input(key):

@@ -14,6 +14,7 @@ from unstall.core.plan import Plan
 from unstall.core.policy import Cause, Policy, matches
 from unstall.core.reader import Call, Reader
 from unstall.core.request import Request
+from unstall.core.watch import FirstAttempt
 
 _BAD_REQUEST = (400, 422)
 # No word here may suggest a time-out, an overload or a 5xx: pi and opencode would retry.
@@ -62,7 +63,9 @@ def cause(attempt: Attempt, plan: Plan) -> Cause | None:
     return "loop" if policy.steps_after_loop != () and reader.loops() else reader.cause(plan.cap)
 
 
-def first_cause(first: Attempt, plan: Plan) -> Cause | None:
+def first_cause(first: FirstAttempt, plan: Plan) -> Cause | None:
+    if _is_cut(first) and not (first.buffers or plan.request.may_cut_short(first.reader)):
+        return None
     if (found := cause(first, plan)) or _is_cut(first):
         return found
     # In plain chat, and with a stop string, an empty reply can be right.

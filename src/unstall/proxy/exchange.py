@@ -7,7 +7,7 @@ from pathlib import Path
 
 from starlette.types import Receive, Scope, Send
 
-from unstall.apis.openai import error_body
+from unstall.apis import CHAT, MESSAGES
 from unstall.config.settings import Settings
 from unstall.core.api import Api
 from unstall.core.budget import Budgets
@@ -147,7 +147,7 @@ class Exchange:
                 outcome, result="failed" if outcome.steps else "error", reason=failure.code, message=failure.message
             )
         if not client.started:
-            body = dumps((self._api.error if self._api else error_body)(failure))
+            body = dumps((self._api or (MESSAGES if b"anthropic-version" in self._given else CHAT)).error(failure))
             start = own_start(failure.status, [], self._outcome, len(body))
             await client.start(start.status, start.headers)
             await client.write(body, last=True)

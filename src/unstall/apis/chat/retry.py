@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 from unstall.apis.chat import shapes
 from unstall.apis.chat.read import call_of
 from unstall.apis.switches import NO_OWN_FORMAT, SwitchedRequest
+from unstall.core.refusals import Subject
 from unstall.core.request import Exchanges, since_user
 from unstall.wire.json import Json, dig
 
@@ -71,10 +72,12 @@ class ChatRequest(SwitchedRequest):
         body["messages"].append(self._assistant(f"<think>\n{reasoning}\n</think>\n\n") | flags)
         return body
 
-    def with_reasoning_content(self) -> Self | None:
+    def adapted(self, refusal: set[Subject]) -> Self | None:
+        if self._wants_reasoning_content or "reasoning_content" not in refusal:
+            return None
         adapted = copy(self)
         adapted._wants_reasoning_content = True
-        return None if self._wants_reasoning_content else adapted
+        return adapted
 
     def _assistant(self, text: str) -> Json:
         message = {"role": "assistant", "content": text}
