@@ -101,7 +101,8 @@ def _retried(case, script, got, outcome):
     first, last = script[0], script[-1]
     if not got.whole:
         assert case.damaged or outcome.reason == "holding_limit"
-        assert outcome.result == "failed" and len(script) > 1, "only a retry that had committed may break off"
+        retry_broke = outcome.result == "failed" and len(script) > 1
+        assert retry_broke or outcome.cause == "cut", "only what the upstream broke off may break off"
         return
     parts = _parts(case, got.content)
     assert sum(map(_ends, parts)) <= max(sum(map(_ends, _parts(case, each.reply.body))) for each in script) or (

@@ -28,6 +28,7 @@ class MessagesReader(Reader):
         self.signs = False  # The upstream signs its thinking, and refuses a block that comes back unsigned.
         self.is_whole = False  # It came as one body, and not as events.
         self._thinks_in: Block | None = None
+        self._has_closed = False  # A `message_delta` has come.
 
     @property
     def thinking(self) -> dict[int, Block]:
@@ -74,7 +75,7 @@ class MessagesReader(Reader):
 
     def _on_done(self) -> None:
         self.done = True
-        if not (self.ending or self.problem):
+        if self._has_closed and not (self.ending or self.problem):  # vLLM's abort has a null reason.
             self.problem = "unknown_finish"
 
     def _event(self, data: Json) -> int:
@@ -156,6 +157,7 @@ class MessagesReader(Reader):
         return THOUGHT
 
     def _close(self, reason: str | None, usage: Json | None) -> None:
+        self._has_closed = True
         if usage:  # Its counts replace those of `message_start`.
             given = {key: value for key, value in usage.items() if value is not None}
             self.usage = {**(self.usage or self.message.get("usage") or {}), **given}
