@@ -40,6 +40,8 @@ async def test_where_an_empty_reply_is_recovered(wire, upstream, serve, name, se
     ids=str,
 )
 async def test_the_ladder_after_an_empty_reply(wire, upstream, serve, settings, steps):
+    if wire.api == "messages" and not settings:  # There, the same request gets the same reply.
+        steps = ["nudge", "nudge"]
     upstream.respond, proxy = lambda _: wire.reply(), await serve(**settings)
     await proxy.ask(wire, wire.request(**REQUESTS["a tool loop"]))
     assert ((await proxy.turn()).get("steps", []), len(upstream.requests)) == (steps, 1 + len(steps))

@@ -284,6 +284,10 @@ class Messages(Chat):
             body["tool_choice"] = {"type": "any"} if force == "required" else {"type": "tool", "name": force}
         if schema:
             body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+        if extra.get("tool_choice") == "none":
+            extra["tool_choice"] = {"type": "none"}
+        if "stop" in extra:
+            extra["stop_sequences"] = extra.pop("stop")
         return body | extra
 
     def added(self, retry, original):

@@ -6,7 +6,6 @@ import re
 
 from tests.harness.wires import NUDGES
 from tests.stress.client import Got
-from unstall.wire.sse import KEEP_ALIVE
 
 _MARK = re.compile(rb"mark\d+x")
 
@@ -35,7 +34,7 @@ def _keeps_to_itself(turn):
 def relayed(turn):
     got, (reply,) = turn.got, turn.replies
     assert got.whole and got.status_code == reply.status, f"status {got.status_code}, whole: {got.whole}"
-    assert got.content.replace(KEEP_ALIVE, b"") == reply.body, "the reply is not byte-identical"
+    assert got.content.replace(turn.wire.keep_alive, b"") == reply.body, "the reply is not byte-identical"
 
 
 def recovered(turn):
@@ -69,13 +68,17 @@ def broken(turn):
     if turn.got.status_code == 502:  # Nothing had left yet.
         return bad_gateway(turn)
     assert turn.got.status_code == 200 and not turn.got.whole, "a broken reply was passed off as whole"
-    assert turn.replies[0].body.startswith(turn.got.content.replace(KEEP_ALIVE, b"")), "not the upstream's bytes"
+    assert turn.replies[0].body.startswith(turn.got.content.replace(turn.wire.keep_alive, b"")), (
+        "not the upstream's bytes"
+    )
 
 
 def broken_after_commit(turn):
     content = turn.got.content
     assert not turn.got.whole and b"answer2" in content, "the client must see the text so far, and then a break"
-    assert not re.search(rb'\[DONE\]|response\.completed|"finish_reason": ?"', content), "an ending was made up"
+    assert not re.search(rb'\[DONE\]|response\.completed|message_stop|"finish_reason": ?"', content), (
+        "an ending was made up"
+    )
 
 
 def abandoned(turn):
