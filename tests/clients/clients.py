@@ -34,6 +34,7 @@ class Form:
 CHAT, RESPONSES = Form("chat"), Form("responses")
 STORED = Form("responses", stored=True)
 UNSTREAMED = (Form("chat", stream=False), Form("responses", stream=False), Form("responses", False, stored=True))
+MESSAGES = (Form("messages"), Form("messages", stream=False))
 STRUCTURED = (Form("chat", structured=True), Form("responses", structured=True))
 
 
@@ -112,7 +113,16 @@ class AgentsSdk(Sdk):
 
 
 class VercelAi(Sdk):
-    name, program, forms, call = "vercel_ai", "vercel_ai.mjs", AgentsSdk.forms, AgentsSdk.call
+    name, program, forms, call = "vercel_ai", "vercel_ai.mjs", (*AgentsSdk.forms, *MESSAGES), AgentsSdk.call
+
+
+class AnthropicPython(Sdk):
+    name, program, python = "anthropic_python", "anthropic_python.py", sys.executable
+    forms, call = MESSAGES, AgentsSdk.call
+
+
+class AnthropicNode(Sdk):
+    name, program, forms, call = "anthropic_node", "anthropic_node.mjs", MESSAGES, AgentsSdk.call
 
 
 class CodingAgent(Client):
@@ -210,4 +220,23 @@ class Opencode(CodingAgent):
         return Shown(text, "".join(json.dumps(event) for event in events if event["type"] == "error"))
 
 
-CLIENTS = (OpenaiPython, OpenaiNode, AgentsSdk, VercelAi, Codex, Pi, Opencode)
+class ClaudeCode(CodingAgent):
+    name, forms, call = "claude_code", MESSAGES[:1], ("Bash", {"command": COMMAND})
+
+    def _configure(self):
+        self.env |= {
+            "CLAUDE_CONFIG_DIR": str(self.home / ".claude"),
+            "ANTHROPIC_BASE_URL": self.url.removesuffix("/v1"),
+        }
+        self.env |= dict.fromkeys(("DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER", "DISABLE_ERROR_REPORTING"), "1")
+        for feature in ("NONESSENTIAL_TRAFFIC", "OFFICIAL_MARKETPLACE_AUTOINSTALL"):
+            self.env[f"CLAUDE_CODE_DISABLE_{feature}"] = "1"
+
+    async def _turn(self, prompt, resume):
+        options = ("--model", self.model, "--output-format", "json", "--allowedTools", "Bash", *["--continue"] * resume)
+        (*_, last) = await self._run(BIN / "claude", "-p", prompt, "--permission-mode", "default", *options)
+        return Shown(error=last["result"]) if last["is_error"] else Shown(last["result"])
+
+
+SDKS = (OpenaiPython, OpenaiNode, AgentsSdk, VercelAi, AnthropicPython, AnthropicNode)
+CLIENTS = (*SDKS, Codex, Pi, Opencode, ClaudeCode)

@@ -14,7 +14,7 @@ def environment():
         closed.bind(("127.0.0.1", 0))
         nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"
         proxies = {"http_proxy": nowhere, "https_proxy": nowhere, "no_proxy": "127.0.0.1"}
-        shared = {"PATH": os.environ["PATH"], "OPENAI_API_KEY": KEY, "DO_NOT_TRACK": "1"}
+        shared = {"PATH": os.environ["PATH"], "OPENAI_API_KEY": KEY, "ANTHROPIC_API_KEY": KEY, "DO_NOT_TRACK": "1"}
         shared |= proxies | {name.upper(): value for name, value in proxies.items()}
         yield lambda home: shared | {"HOME": str(home)}
 

@@ -4,6 +4,7 @@ import itertools
 import json
 from dataclasses import dataclass, field
 
+from tests.harness import claude
 from tests.harness.upstream import json_reply, refusal
 from tests.harness.wires import Chat, Responses
 
@@ -38,19 +39,26 @@ class Model:
             return json_reply(stored) if stored else refusal("Not found.", 404)
         body = request.json
         chat = "messages" in body
-        complaint = _chat_complaint(body["messages"]) if chat else self._responses_complaint(body)
+        anthropic = "anthropic-version" in request.headers
+        if anthropic:
+            complaint = claude.complaint(body)
+        else:
+            complaint = _chat_complaint(body["messages"]) if chat else self._responses_complaint(body)
         if "cache" in body:  # That field is for LiteLLM alone.
             complaint = "Unknown parameter: 'cache'."
         if complaint:
             self.refused.append(complaint)
-            return refusal(complaint)
+            return (claude.error if anthropic else refusal)(complaint)
         self.asked.append(body)
         if not self._moves:
             return refusal("The script has no more moves.")
         move, number = self._moves.pop(0), next(_ids)
         calls = [(move.call[0], json.dumps(move.call[1]))] if move.call else []
         content = {"reasoning": f"Thought number {number}.", "text": move.text, "calls": calls, "cut": move.cut}
-        reply = self._completion(body, content) if chat else self._response(body, content)
+        if anthropic:
+            reply = claude.signed_reply(body, hidden=self._hidden, **content)
+        else:
+            reply = self._completion(body, content) if chat else self._response(body, content)
         reply.before = move.before
         return reply
 

@@ -9,6 +9,7 @@ from tests.clients.clients import CLIENTS, Codex, OpenaiNode, OpenaiPython, Show
 from tests.clients.model import Model, Move
 from tests.harness.wires import NUDGES
 from unstall.apis.chat.splice import ChatSplice
+from unstall.apis.messages.splice import MessagesSplice
 from unstall.apis.responses.splice import ResponsesSplice
 from unstall.core import nudge
 from unstall.core.verdict import EXHAUSTED
@@ -26,6 +27,7 @@ def cases(paths=PATHS, kinds=CLIENTS, when=lambda form: True):
         for form in filter(when, kind.forms)
         # The bridge takes only Responses, and needs a database to store them.
         if path != "litellm_bridge" or (form.api == "responses" and not form.stored)
+        if path != "litellm" or form.api != "messages"
     ]
     return pytest.mark.parametrize(("kind", "form", "path"), rows)
 
@@ -68,6 +70,20 @@ async def test_a_stalled_turn_and_the_next_one_finish(kind, form, script, connec
     assert not kind.call or nudge.CORRECTIONS["repeated_call"] in json.dumps(model.asked[3])
     assert "It is 42." in json.dumps(model.chain(model.asked[-1]))
     assert len(model.refused) <= (form.api == "responses" and form.stream and not form.stored)  # The replay repair.
+    assert form.api != "messages" or '"signature"' in json.dumps(model.asked[-1])
+
+
+@cases(["direct"], when=lambda form: form.api == "messages")
+async def test_a_recovered_call_comes_back_after_attempt_1s_signed_thinking(kind, script, connect):
+    model = script(STALL, Move(call=kind.call), Move("It is 42."), Move("It is 43."))
+    client = await connect()
+
+    shown = await client.converse("What is 6 x 7?", "And one more?")
+
+    assert (shown, client.tool_runs, model.refused) == ([Shown("It is 42."), Shown("It is 43.")], 1, [])
+    assert nudged(model) == [False, True, False, False]
+    said = next(message for message in model.asked[-1]["messages"] if message["role"] == "assistant")
+    assert [block["type"] for block in said["content"]] == ["thinking", "tool_use"]
 
 
 @cases(["direct", "litellm_bridge"], when=lambda form: form.stream)
@@ -90,7 +106,8 @@ async def test_after_a_buffered_recovery_the_next_turn_needs_no_repair(form, scr
     assert (nudged(model), model.refused) == ([False, True, False], [])
 
 
-@cases(when=lambda form: not form.structured)
+# Claude refuses a history with a turn of only thinking, with or without us.
+@cases(when=lambda form: not form.structured and form.api != "messages")
 async def test_an_exhausted_recovery_takes_three_attempts_and_the_next_turn_finishes(form, script, connect):
     model = script(STALL, STALL, STALL, answer(form, "It is 43."))
 
@@ -147,7 +164,7 @@ async def test_keep_alives_during_a_slow_retry_do_no_harm(kind, form, script, co
 
         return count
 
-    for splice in (ChatSplice, ResponsesSplice):
+    for splice in (ChatSplice, ResponsesSplice, MessagesSplice):
         monkeypatch.setattr(splice, "keep_alive", counted(splice.keep_alive))
     model = script(Move(cut=True), *[Move("A draft.")] * form.structured, answer(form, "It is 42.", before=[enough]))
 

@@ -1,5 +1,6 @@
 // The Vercel AI SDK, with one tool. A stored turn is its default: it replays the history as references to stored items.
 import { appendFileSync } from "node:fs";
+import { createAnthropic } from "@ai-sdk/anthropic";
 import { createOpenAI } from "@ai-sdk/openai";
 import { createOpenAICompatible } from "@ai-sdk/openai-compatible";
 import { generateText, stepCountIs, streamText, tool } from "ai";
@@ -15,8 +16,13 @@ const record = tool({
   },
 });
 const messages = [];
+const models = {
+  chat: createOpenAICompatible(provider),
+  responses: createOpenAI(provider).responses,
+  messages: createAnthropic(provider),
+};
 const request = {
-  model: job.api === "chat" ? createOpenAICompatible(provider)(job.model) : createOpenAI(provider).responses(job.model),
+  model: models[job.api](job.model),
   providerOptions: job.stored ? {} : { openai: { store: false } },
   tools: { record },
   stopWhen: stepCountIs(5),
