@@ -176,7 +176,7 @@ def test_hidden_thinking_may_be_silent_for_long(wire, pieces):
     turn = Transcript(wire)
     turn.send(head_of(Reply([], SSE)), *pieces)
     turn.wait(1000)
-    assert (turn.asked, turn.verdict) == ([], ("cancelled", None))
+    assert (turn.asked, turn.verdict) == ([], ("undecided", None))
 
 
 async def test_with_nothing_to_carry_the_request_is_sent_again(upstream, proxy):
