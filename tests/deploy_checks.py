@@ -122,7 +122,7 @@ async def test_every_query_has_data_in_a_real_prometheus(serve, upstream, tmp_pa
     ):
 
         async def values(query):
-            query = re.sub(r"\$(job|model)", ".+", re.sub(r"\$__(range|rate_interval)", "5m", query))
+            query = re.sub(r"\$(job|upstream|api|model)", ".+", re.sub(r"\$__(range|rate_interval)", "5m", query))
             reply = await http.get("/query", params={"query": query})
             assert reply.status_code in (200, 503), reply.text  # 503 while it starts.
             results = reply.json()["data"]["result"] if reply.is_success else []

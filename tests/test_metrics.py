@@ -10,13 +10,13 @@ from unstall.core.sent import Sent
 from unstall.telemetry.metrics import MAX_MODELS, Metrics
 
 
-def parse(text):
-    """Our series, as {(name without its prefix, label values in the order of their names): value}."""
+def parse(text, upstream="default"):
+    """An upstream's series, as {(name without its prefix, other labels in the order of their names): value}."""
     return {
         (sample.name.removeprefix("unstall_"), *(value for _, value in sorted(sample.labels.items()))): sample.value
         for family in text_string_to_metric_families(text)
         for sample in family.samples
-        if sample.name.startswith("unstall_")
+        if sample.name.startswith("unstall_") and sample.labels.pop("upstream", upstream) == upstream
     }
 
 
@@ -50,6 +50,7 @@ async def test_a_healthy_and_a_recovered_turn_are_counted_and_nothing_else(proxy
     assert counted(series) == {
         ("turns_total", api, "m", "healthy"): 1,
         ("turns_total", api, "m", "recovered"): 1,
+        ("judged_turns_total", api, "m"): 2,
         ("attempts_total", api, "m"): 4,
         ("stalls_total", api, "stop", "m", "recovered"): 1,
         ("steps_total", api, "stop", "m", "nudge", "false"): 1,
@@ -66,6 +67,7 @@ async def test_an_observed_stall_costs_nothing_even_with_no_usage(serve, upstrea
     await proxy.ask(CHAT)
     assert counted(await scrape(proxy, 1)) == {
         ("turns_total", "chat", "m", "observed"): 1,
+        ("judged_turns_total", "chat", "m"): 1,
         ("attempts_total", "chat", "m"): 1,
         ("stalls_total", "chat", "cap", "m", "observed"): 1,
     }
@@ -107,6 +109,16 @@ async def test_series_are_there_before_their_first_event(proxy, upstream):
         "exhausted",
         "error",
     }
+
+
+async def test_each_upstream_has_series_of_its_own_from_the_start(serve, upstream):
+    proxy = await serve(upstreams={name: {"url": f"{upstream.origin}/SECRET?k=SECRET"} for name in ("a", "b")})
+    upstream.script(refusal(status=503))
+    await proxy.http.post(f"/to/a{CHAT.path}", json=CHAT.request())
+    assert (await proxy.turn())["upstream"] == "a"
+    text = (await proxy.http.get("/metrics")).text
+    assert [parse(text, name)["reasons_total", "error", "status_5xx"] for name in ("a", "b", "default")] == [1, 0, 0]
+    assert parse(text, "a").keys() == parse(text, "b").keys() and "SECRET" not in text + proxy.log.getvalue()
 
 
 async def test_held_bytes_rise_with_a_turn_and_fall_after_it(serve, upstream):

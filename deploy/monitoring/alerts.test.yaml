@@ -18,51 +18,52 @@ tests:
   - name: stall rate
     interval: 1m
     input_series:
-      - {series: 'unstall_stalls_total{model="bad", outcome="recovered"}', values: 0+2x60}
-      - {series: 'unstall_turns_total{model="bad", outcome="healthy"}', values: 0+8x60}
-      - {series: 'unstall_turns_total{model="bad", outcome="error"}', values: 0+99x60}
-      - {series: 'unstall_stalls_total{model="good", outcome="recovered"}', values: 0+1x60}
-      - {series: 'unstall_turns_total{model="good", outcome="healthy"}', values: 0+10x60}
-      - {series: 'unstall_stalls_total{model="quiet", outcome="recovered"}', values: 0+0.3x60}
-      - {series: 'unstall_turns_total{model="quiet", outcome="healthy"}', values: 0x60}
+      - {series: 'unstall_stalls_total{upstream="u", model="bad", outcome="recovered"}', values: 0+2x60}
+      - {series: 'unstall_judged_turns_total{upstream="u", model="bad"}', values: 0+10x60}
+      - {series: 'unstall_turns_total{upstream="u", model="bad", outcome="error"}', values: 0+99x60}
+      - {series: 'unstall_stalls_total{upstream="u", model="good", outcome="recovered"}', values: 0+1x60}
+      - {series: 'unstall_judged_turns_total{upstream="u", model="good"}', values: 0+11x60}
+      - {series: 'unstall_stalls_total{upstream="u", model="quiet", outcome="recovered"}', values: 0+0.3x60}
+      - {series: 'unstall_judged_turns_total{upstream="u", model="quiet"}', values: 0+0.3x60}
     alert_rule_test:
       - alertname: UnstallStallRateHigh
         eval_time: 60m
         exp_alerts:
-          - exp_labels: {severity: warning, model: bad}
-            exp_annotations: {summary: bad stalls in 20% of its turns.}
+          - exp_labels: {severity: warning, upstream: u, model: bad}
+            exp_annotations: {summary: bad at u stalls in 20% of its turns.}
 
   - name: recovery
     interval: 1m
     input_series:
-      - {series: 'unstall_stalls_total{model="bad", outcome="recovered"}', values: 0+1x60}
-      - {series: 'unstall_stalls_total{model="bad", outcome="exhausted"}', values: 0+2x60}
-      - {series: 'unstall_stalls_total{model="bad", outcome="failed"}', values: 0+1x60}
-      - {series: 'unstall_stalls_total{model="good", outcome="recovered"}', values: 0+3x60}
-      - {series: 'unstall_stalls_total{model="good", outcome="exhausted"}', values: 0+2x60}
-      - {series: 'unstall_stalls_total{model="good", outcome="observed"}', values: 0+9x60}
-      - {series: 'unstall_stalls_total{model="quiet", outcome="exhausted"}', values: 0+0.1x60}
+      - {series: 'unstall_stalls_total{upstream="u", model="bad", outcome="recovered"}', values: 0+1x60}
+      - {series: 'unstall_stalls_total{upstream="u", model="bad", outcome="exhausted"}', values: 0+2x60}
+      - {series: 'unstall_stalls_total{upstream="u", model="bad", outcome="failed"}', values: 0+1x60}
+      - {series: 'unstall_stalls_total{upstream="u", model="good", outcome="recovered"}', values: 0+3x60}
+      - {series: 'unstall_stalls_total{upstream="u", model="good", outcome="exhausted"}', values: 0+2x60}
+      - {series: 'unstall_stalls_total{upstream="u", model="good", outcome="observed"}', values: 0+9x60}
+      - {series: 'unstall_stalls_total{upstream="u", model="quiet", outcome="exhausted"}', values: 0+0.1x60}
     alert_rule_test:
       - alertname: UnstallRecoveryFailing
         eval_time: 60m
         exp_alerts:
-          - exp_labels: {severity: warning, model: bad}
-            exp_annotations: {summary: 75% of the stalls of bad are not recovered.}
+          - exp_labels: {severity: warning, upstream: u, model: bad}
+            exp_annotations: {summary: 75% of the stalls of bad at u are not recovered.}
 
   - name: upstream
     interval: 1m
     input_series:
-      - {series: 'unstall_turns_total{outcome="error"}', values: 0+100x40}
-      - {series: 'unstall_reasons_total{outcome="error", reason="status_4xx"}', values: 0+50x40}
-      - {series: 'unstall_reasons_total{outcome="error", reason="status_5xx"}', values: 0+4x40}
-      - {series: 'unstall_reasons_total{outcome="error", reason="upstream_unreachable"}', values: 0x20 6+6x19}
+      - {series: 'unstall_turns_total{upstream="u", outcome="error"}', values: 0+100x40}
+      - {series: 'unstall_turns_total{upstream="busy", outcome="healthy"}', values: 0+9999x40}
+      - {series: 'unstall_reasons_total{upstream="u", outcome="error", reason="status_4xx"}', values: 0+50x40}
+      - {series: 'unstall_reasons_total{upstream="u", outcome="error", reason="status_5xx"}', values: 0+4x40}
+      - {series: 'unstall_reasons_total{upstream="u", outcome="error", reason="upstream_unreachable"}', values: 0x20 6+6x19}
     alert_rule_test:
       - {alertname: UnstallUpstreamFailing, eval_time: 20m}
       - alertname: UnstallUpstreamFailing
         eval_time: 40m
         exp_alerts:
-          - exp_labels: {severity: critical}
-            exp_annotations: {summary: The upstream fails 10% of turns.}
+          - exp_labels: {severity: critical, upstream: u}
+            exp_annotations: {summary: The upstream u fails 10% of turns.}
 
   - name: single events
     interval: 1m

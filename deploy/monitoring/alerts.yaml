@@ -12,36 +12,33 @@ groups:
 
       - alert: UnstallStallRateHigh
         expr: |
-          sum by (model) (increase(unstall_stalls_total[30m]))
-            / (
-              sum by (model) (increase(unstall_stalls_total[30m]))
-              + sum by (model) (increase(unstall_turns_total{outcome=~"healthy|left_alone"}[30m]))
-            ) > 0.1
-          and sum by (model) (increase(unstall_stalls_total[30m])) >= 10
+          sum by (upstream, model) (increase(unstall_stalls_total[30m]))
+            / sum by (upstream, model) (increase(unstall_judged_turns_total[30m])) > 0.1
+          and sum by (upstream, model) (increase(unstall_stalls_total[30m])) >= 10
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.model }} stalls in {{ $value | humanizePercentage }} of its turns."
+          summary: "{{ $labels.model }} at {{ $labels.upstream }} stalls in {{ $value | humanizePercentage }} of its turns."
 
       - alert: UnstallRecoveryFailing
         expr: |
-          sum by (model) (increase(unstall_stalls_total{outcome=~"exhausted|failed"}[30m]))
-            / sum by (model) (increase(unstall_stalls_total{outcome=~"recovered|exhausted|failed"}[30m])) > 0.5
-          and sum by (model) (increase(unstall_stalls_total{outcome=~"exhausted|failed"}[30m])) >= 5
+          sum by (upstream, model) (increase(unstall_stalls_total{outcome=~"exhausted|failed"}[30m]))
+            / sum by (upstream, model) (increase(unstall_stalls_total{outcome=~"recovered|exhausted|failed"}[30m])) > 0.5
+          and sum by (upstream, model) (increase(unstall_stalls_total{outcome=~"exhausted|failed"}[30m])) >= 5
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the stalls of {{ $labels.model }} are not recovered."
+          summary: "{{ $value | humanizePercentage }} of the stalls of {{ $labels.model }} at {{ $labels.upstream }} are not recovered."
 
       - alert: UnstallUpstreamFailing
         expr: |
-          sum(increase(unstall_reasons_total{outcome="error", reason=~"status_5xx|upstream_.+"}[5m]))
-            / sum(increase(unstall_turns_total[5m])) > 0.05
-          and sum(increase(unstall_reasons_total{outcome="error", reason=~"status_5xx|upstream_.+"}[5m])) >= 5
+          sum by (upstream) (increase(unstall_reasons_total{outcome="error", reason=~"status_5xx|upstream_.+"}[5m]))
+            / sum by (upstream) (increase(unstall_turns_total[5m])) > 0.05
+          and sum by (upstream) (increase(unstall_reasons_total{outcome="error", reason=~"status_5xx|upstream_.+"}[5m])) >= 5
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "The upstream fails {{ $value | humanizePercentage }} of turns."
+          summary: "The upstream {{ $labels.upstream }} fails {{ $value | humanizePercentage }} of turns."
 
       - alert: UnstallHoldingLimit
         expr: sum by (instance) (increase(unstall_reasons_total{reason="holding_limit"}[15m])) > 0

@@ -23,6 +23,17 @@ Result = Literal[
 ]
 
 
+# Reasons for which a turn is left alone although it may have stalled, since we could not read it to a known ending.
+_UNSEEN = (
+    "status",
+    "unreadable",
+    "unreadable_request",
+    "no_finish",
+    "unknown_finish",
+    "holding_limit",
+    "internal_error",
+)
+
 _random_bits = Random().getrandbits  # An id is no secret, so it can do without a system call.
 
 
@@ -53,6 +64,23 @@ class Outcome(Struct, frozen=True):
         """The outcome once the exchange is over. Only the client's leaving ends a turn that is still undecided."""
         result = "cancelled" if self.result == "undecided" else self.result
         return replace(self, result=result, upstream=upstream, seconds=seconds)
+
+    @property
+    def is_stall(self) -> bool:
+        """A silence that was meant took retries, but is no stall."""
+        return self.cause is not None and self.result != "left_alone"
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether we know if it stalled. Only such turns count towards a stall rate."""
+        result = self.result
+        return result == "healthy" or self.cause is not None or (result == "left_alone" and self.reason not in _UNSEEN)
+
+    @property
+    def refused_with(self) -> int | None:
+        """The HTTP status that is the reason: attempt 1's, or a retry's."""
+        kind, _, status = (self.reason or "").partition("_")
+        return int(status or self.status) if kind == "status" else None
 
     @property
     def bills(self) -> list[Bill]:

@@ -1,50 +1,42 @@
-"""Our own endpoints."""
+"""Which requests are for our own endpoints. FastAPI is slow to import, so the first such request loads it."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+import asyncio
+from collections.abc import Callable
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse, JSONResponse
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from unstall.proxy.exchange import Proxy
-from unstall.telemetry.status import page
+lazy from unstall.proxy.endpoints import make_endpoints
 
-PATHS = frozenset({"/healthz", "/readyz", "/metrics", "/unstall", "/unstall/"})
+_PATHS = frozenset({"/healthz", "/readyz", "/metrics", "/unstall", "/unstall/"})
 
 
-def make_admin(proxy: Proxy, is_ready: Callable[[], bool]) -> FastAPI:
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        yield
-        await proxy.targets.close()
+def is_ours(scope: Scope) -> bool:
+    """On the proxy's own port. Only a browser asks `/` for HTML; other clients may want the upstream's."""
+    if scope["path"] != "/":
+        return scope["path"] in _PATHS
+    return scope["method"] == "GET" and b"text/html" in dict(scope["headers"]).get(b"accept", b"").lower()
 
-    admin = FastAPI(lifespan=lifespan, openapi_url=None)
-    metrics = proxy.telemetry.metrics
-    metrics.held.set_function(lambda: proxy.memory.used)
-    metrics.held_limit.set(proxy.memory.limit)
 
-    @admin.api_route("/healthz", methods=["GET", "HEAD"])
-    async def healthz() -> Response:
-        return JSONResponse({"status": "ok"})
+class Admin:
+    def __init__(self, proxy: Proxy, is_ready: Callable[[], bool]) -> None:
+        self._proxy, self._is_ready = proxy, is_ready
+        self._endpoints: ASGIApp | None = None
+        metrics = proxy.telemetry.metrics
+        metrics.upstreams = lambda: proxy.targets.by_name
+        metrics.held.set_function(lambda: proxy.memory.used)
+        metrics.held_limit.set(proxy.memory.limit)
 
-    # It does not ask the upstream: an outage there would take every replica out, and clients would lose our 502.
-    @admin.api_route("/readyz", methods=["GET", "HEAD"])
-    async def readyz() -> Response:
-        return JSONResponse({"status": "ready"}) if is_ready() else JSONResponse({"status": "draining"}, 503)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._live(receive, send)
+        if self._endpoints is None:  # In a thread, so that the import does not pause the streams.
+            self._endpoints = await asyncio.to_thread(lambda: make_endpoints(self._proxy, self._is_ready))
+        await self._endpoints(scope, receive, send)
 
-    # Not async, so it runs in a thread: with 100 models, a scrape is long enough to be felt in the streams.
-    @admin.api_route("/metrics", methods=["GET", "HEAD"])
-    def scrape() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    # Both, since a redirect would lose the prefix of a proxy in front of us.
-    @admin.api_route("/unstall", methods=["GET", "HEAD"])
-    @admin.api_route("/unstall/", methods=["GET", "HEAD"])
-    async def status(request: Request) -> Response:
-        settings = proxy.settings
-        host = request.headers.get("host") if settings.admin_port is None else None
-        address = host or f"HOST:{settings.port}"
-        return HTMLResponse(page.render(proxy.telemetry.history, settings.mode, address), headers=page.HEADERS)
-
-    return admin
+    async def _live(self, receive: Receive, send: Send) -> None:
+        await receive()
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        await self._proxy.targets.close()
+        await send({"type": "lifespan.shutdown.complete"})

@@ -18,7 +18,7 @@ class App:
         self.proxy = Proxy(settings, Targets(settings), telemetry, memory)
         self.ready = True
         self.admin_port = settings.admin_port  # The server puts the real one here when it is 0.
-        self._admin = admin.make_admin(self.proxy, lambda: self.ready)
+        self._admin = admin.Admin(self.proxy, lambda: self.ready)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -31,5 +31,5 @@ class App:
 
     def _is_ours(self, scope: Scope) -> bool:
         if self.admin_port is None:
-            return scope["path"] in admin.PATHS
+            return admin.is_ours(scope)
         return bool(scope["server"][1] == self.admin_port)

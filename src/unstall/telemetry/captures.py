@@ -21,14 +21,14 @@ _OURS = re.compile(r"unstall-[0-9a-f]{16}\.har")
 
 
 class Captures:
-    def __init__(self, log: FilteringBoundLogger, on_crash: Callable[[Exception], None]) -> None:
+    def __init__(self, log: Callable[[], FilteringBoundLogger], on_crash: Callable[[Exception], None]) -> None:
         self._log, self._on_crash = log, on_crash
         self._writer = ThreadPoolExecutor(1, "capture")  # Python waits for its queue at exit.
 
     def save(self, tape: Tape, folder: Path, line: Json) -> Path | None:
         """Where the file will be; None if there will be none."""
         if not tape.keep():
-            self._log.warning("not_captured", turn=line["turn"], error="captures have used up their memory")
+            self._log().warning("not_captured", turn=line["turn"], error="captures have used up their memory")
             return None
         path = folder / f"unstall-{line['turn']}.har"
         self._writer.submit(self._write, tape, path, dict(line))
@@ -44,7 +44,7 @@ class Captures:
                 os.replace(file.name, path)
             _delete_oldest(path)
         except OSError as error:
-            self._log.warning("not_captured", turn=line["turn"], error=f"{path.parent}: {error.strerror}")
+            self._log().warning("not_captured", turn=line["turn"], error=f"{path.parent}: {error.strerror}")
         except Exception as error:
             self._on_crash(error)
         finally:

@@ -6,7 +6,7 @@ Prometheus's `rate()` misses the first event of a series that starts at 1. So al
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, product
 from typing import get_args
 
@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
 from unstall.apis import APIS
+from unstall.config.urls import DEFAULT
 from unstall.core.outcome import Outcome, Result
 from unstall.core.policy import Cause, Step
 from unstall.telemetry.stderr import STDERR
@@ -21,12 +22,14 @@ from unstall.telemetry.stderr import STDERR
 MAX_MODELS = 100
 OTHER_MODEL = "(other)"
 
-Counts = Counter[tuple[str, ...]]  # By a metric's name and the values of its labels, without the API and the model.
+Counts = Counter[tuple[str, ...]]  # By a metric's name and the values of its labels, without those of `_SOURCE`.
 
+_SOURCE = ("upstream", "api", "model")
 _CAUSES = get_args(Cause)
 _AFTER_STALL = tuple(result for result in get_args(Result) if result not in ("healthy", "left_alone"))
 _COUNTERS: dict[str, tuple[str, dict[str, tuple[str, ...]]]] = {
     "turns": ("Watched turns.", {"outcome": get_args(Result)}),
+    "judged_turns": ("Turns of which it is known whether they stalled.", {}),
     "attempts": ("Attempts: one for each turn, and its retries.", {}),
     "stalls": ("Turns whose first attempt stalled.", {"cause": _CAUSES, "outcome": _AFTER_STALL}),
     "steps": (
@@ -61,22 +64,24 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.held = Gauge("unstall_held_bytes", "Bytes of requests and replies held now.", registry=self.registry)
         self.held_limit = Gauge("unstall_held_limit_bytes", "max_held_total_bytes.", registry=self.registry)
-        self.counts: dict[tuple[str, str], Counts] = {(api.name, OTHER_MODEL): Counter() for api in APIS}
-        self.reasons: Counter[tuple[str, str]] = Counter(dict.fromkeys(_ALERTED, 0))
-        self._seconds: dict[tuple[str, str, str], float] = {}
-        self._labels: dict[str, str] = {}
+        self.upstreams: Callable[[], Iterable[str]] = lambda: [DEFAULT]  # The names, which a reload can change.
+        self.counts: dict[tuple[str, str, str], Counts] = {}  # By the labels of `_SOURCE`.
+        self._reasons: Counter[tuple[str, str, str]] = Counter()
+        self._seconds: dict[tuple[str, ...], float] = {}
+        self._labels: dict[tuple[str, str], str] = {}
 
     def record(self, outcome: Outcome) -> None:
-        turn, result = (outcome.api, self._label(outcome)), outcome.result
+        turn, result = (outcome.upstream, outcome.api, self._label(outcome)), outcome.result
         if (counts := self.counts.get(turn)) is None:
             counts = self.counts[turn] = Counter()
         counts["turns", result] += 1
+        counts["judged_turns",] += outcome.is_judged
         counts["attempts",] += outcome.attempts
         if result != "healthy" and (reason := _reason(outcome)):
-            self.reasons[result, reason] += 1
+            self._reasons[outcome.upstream, result, reason] += 1
         if not (cause := outcome.cause):
             return
-        if result != "left_alone":  # A silence that was meant took retries, but is no stall.
+        if outcome.is_stall:
             counts["stalls", cause, result] += 1
         for number, step in enumerate(outcome.steps, 1):
             won = result == "recovered" and number == len(outcome.steps)
@@ -91,31 +96,36 @@ class Metrics:
 
     def _label(self, outcome: Outcome) -> str:
         """The model's label. Clients can send any name, so only the first few that the upstream accepts get one."""
-        model = outcome.model
-        if model not in self._labels:
-            if not model or outcome.status != 200 or len(self._labels) >= MAX_MODELS:
+        key = outcome.upstream, outcome.model
+        if key not in self._labels:
+            if not outcome.model or outcome.status != 200 or len(self._labels) >= MAX_MODELS:
                 return OTHER_MODEL
-            self._labels[model] = printable(model)
-        return self._labels[model]
+            self._labels[key] = printable(outcome.model)
+        return self._labels[key]
 
     def collect(self) -> Iterator[Metric]:
         # A scrape runs in a thread, so it works on copies.
-        turns = [(turn, dict(counts)) for turn, counts in list(self.counts.items())]
-        seconds, reasons = dict(self._seconds), dict(self.reasons)
+        upstreams, seconds = list(self.upstreams()), dict(self._seconds)
+        sources: dict[tuple[str, str, str], Counts]
+        sources = {(upstream, api.name, OTHER_MODEL): Counter() for upstream in upstreams for api in APIS}
+        turns = [(turn, dict(counts)) for turn, counts in (sources | self.counts).items()]
+        reasons = {(upstream, *pair): 0 for upstream in upstreams for pair in _ALERTED} | dict(self._reasons)
 
         for name, (meaning, labels) in _COUNTERS.items():
-            counter = CounterMetricFamily(f"unstall_{name}", meaning, labels=["api", "model", *labels])
+            counter = CounterMetricFamily(f"unstall_{name}", meaning, labels=[*_SOURCE, *labels])
             for (turn, counts), values in product(turns, product(*labels.values())):
                 counter.add_metric([*turn, *values], counts.get((name, *values), 0))
             yield counter
 
-        counter = CounterMetricFamily("unstall_reasons", "Why turns were not healthy.", labels=["outcome", "reason"])
+        counter = CounterMetricFamily(
+            "unstall_reasons", "Why turns were not healthy.", labels=["upstream", "outcome", "reason"]
+        )
         for values, count in reasons.items():
             counter.add_metric(values, count)
         yield counter
 
         histogram = HistogramMetricFamily(
-            "unstall_recovery_seconds", "From a stall until a retry committed.", labels=["api", "model", "cause"]
+            "unstall_recovery_seconds", "From a stall until a retry committed.", labels=[*_SOURCE, "cause"]
         )
         for (turn, counts), cause in product(turns, _CAUSES):
             within = accumulate(counts.get(("recovery_seconds", cause, bucket), 0) for bucket in _BUCKETS)
@@ -127,7 +137,6 @@ class Metrics:
 
 def _reason(outcome: Outcome) -> str | None:
     """The reason as a label. An HTTP status is reduced to its class, so that the number of series stays small."""
-    if not (outcome.reason or "").startswith("status"):
+    if not (status := outcome.refused_with):
         return outcome.reason
-    status = str(outcome.reason).partition("_")[2] or str(outcome.status)
-    return "status_429" if status == "429" else f"status_{status[0]}xx"
+    return "status_429" if status == 429 else f"status_{status // 100}xx"

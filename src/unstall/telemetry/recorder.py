@@ -39,4 +39,4 @@ class Telemetry:
 
     @cached_property
     def _captures(self) -> Captures:
-        return Captures(self.log, self.crash)
+        return Captures(lambda: self.log, self.crash)  # A reload brings a new log.

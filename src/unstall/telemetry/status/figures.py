@@ -9,11 +9,13 @@ from unstall.telemetry.metrics import Counts, Metrics
 class Figures:
     def __init__(self, parts: Iterable[Counts]) -> None:
         turns, stalls, causes, tokens = (Counter[str]() for _ in range(4))
-        self.retries = self.unmetered = 0
+        self.judged = self.retries = self.unmetered = 0
         for counts in parts:
             for (name, *labels), count in counts.items():
                 if name == "turns":
                     turns[labels[0]] += count
+                elif name == "judged_turns":
+                    self.judged += count
                 elif name == "stalls":
                     causes[labels[0]] += count
                     stalls[labels[1]] += count
@@ -24,8 +26,6 @@ class Figures:
                 elif name == "unmetered_retries":
                     self.unmetered += count
         self.turns, self.stalls, self.causes = turns.total(), stalls.total(), causes
-        # A turn that failed or was cancelled before it could stall says nothing about the model.
-        self.answered = turns["healthy"] + turns["left_alone"] + self.stalls
         self.recovered, self.observed = stalls["recovered"], stalls["observed"]
         self.tried = self.recovered + stalls["exhausted"] + stalls["failed"]
         self.extra_input, self.extra_output = tokens["input"], tokens["output"]
@@ -35,9 +35,13 @@ def in_all(metrics: Metrics) -> Figures:
     return Figures(metrics.counts.values())
 
 
-def by_model(metrics: Metrics) -> dict[str, Figures]:
+def by_model(metrics: Metrics) -> dict[tuple[str, str], Figures]:
+    """By the upstream and the model."""
     parts = defaultdict(list)
-    for (_, model), counts in metrics.counts.items():
-        if counts:
-            parts[model].append(counts)
+    for (upstream, _, model), counts in metrics.counts.items():
+        parts[upstream, model].append(counts)
     return {model: Figures(each) for model, each in parts.items()}
+
+
+def of_upstream(metrics: Metrics, name: str) -> Figures:
+    return Figures(counts for (upstream, *_), counts in metrics.counts.items() if upstream == name)

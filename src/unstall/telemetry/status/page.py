@@ -5,12 +5,17 @@ import hashlib
 import time
 from functools import cache
 from importlib.resources import files
+from typing import NamedTuple, get_args
+from urllib.parse import urlsplit
 
 lazy import jinja2
 
+from unstall.config.settings import Settings
+from unstall.config.urls import DEFAULT
 from unstall.telemetry.metrics import MAX_MODELS, OTHER_MODEL, printable
-from unstall.telemetry.status.figures import by_model, in_all
-from unstall.telemetry.status.history import History
+from unstall.telemetry.status import words
+from unstall.telemetry.status.figures import Figures, by_model, in_all, of_upstream
+from unstall.telemetry.status.history import Health, History, Kind
 
 _STYLE = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
 _STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
@@ -25,23 +30,44 @@ _BARS = 60
 _MINUTES_A_BAR = (1, 3, 6, 12, 24)
 
 
-def render(history: History, mode: str, address: str) -> str:
-    """`address` is the host and port at which clients reach the proxy."""
+class Upstream(NamedTuple):
+    name: str
+    origin: str  # The rest of its URL can hold a key.
+    mode: str
+    base_url: str  # For clients, without `/v1`.
+    figures: Figures
+    health: Health
+
+
+def render(history: History, settings: dict[str, Settings], address: str) -> str:
+    """`settings` are each upstream's. `address` is the host and port at which clients reach the proxy."""
     uptime = (history.clock() - history.began) / 60
     minutes = next((each for each in _MINUTES_A_BAR if uptime <= each * _BARS), _MINUTES_A_BAR[-1])
-    models = {model: each for model, each in by_model(history.metrics).items() if each.answered}
+    models = {model: each for model, each in by_model(history.metrics).items() if each.judged}
+    upstreams = [_upstream(history, name, own, address) for name, own in settings.items()]
+    failing = [upstream for upstream in upstreams if upstream.health.is_failing]
+    findings = sorted(
+        history.findings.values(), key=lambda each: (get_args(Kind).index(each.kind), -each.turns.total())
+    )
     return _template().render(
         history=history,
-        mode=mode,
-        address=address,
+        upstreams=upstreams,
+        several=len({*settings, *(upstream for upstream, _ in models)}) > 1,
+        worst=max(failing, key=lambda each: (each.health.is_down, each.health.failed), default=None),
+        failures=sorted((each for each in findings if each.kind == "failure"), key=lambda each: -each.when),
+        findings=[each for each in findings if each.kind != "failure"],
         total=in_all(history.metrics),
-        skipped=sum(history.metrics.reasons["failed", reason] for reason in ("retry_budget", "retry_after")),
-        empty=history.metrics.reasons["left_alone", "empty"],
-        models=dict(sorted(models.items(), key=lambda item: (-item[1].stalls, -item[1].answered))),
-        highest_rate=max((each.stalls / each.answered for each in models.values()), default=0),
+        models=dict(sorted(models.items(), key=lambda item: (-item[1].stalls, -item[1].judged))),
+        highest_rate=max((each.stalls / each.judged for each in models.values()), default=0),
         minutes=minutes,
         periods=history.periods(_BARS, minutes),
     )
+
+
+def _upstream(history: History, name: str, settings: Settings, address: str) -> Upstream:
+    origin = "://".join(urlsplit(settings.upstream)[:2])
+    base_url = f"http://{address}" + ("" if name == DEFAULT else f"/to/{name}")
+    return Upstream(name, origin, settings.mode, base_url, of_upstream(history.metrics, name), history.health(name))
 
 
 @cache
@@ -50,7 +76,7 @@ def _template() -> jinja2.Template:
     jinja = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     jinja.filters |= {"number": "{:,}".format, "of": _percent, "counted": _counted, "utc": _utc, "printable": printable}
     constants = {"STYLE": _STYLE, "NONE": _NONE, "MAX_MODELS": MAX_MODELS, "OTHER_MODEL": OTHER_MODEL}
-    return jinja.get_template("page.html", globals=constants | {"tokens": _tokens})
+    return jinja.get_template("page.html", globals=constants | {"tokens": _tokens, "words": words})
 
 
 def _tokens(tokens: int, retries: int, unmetered: int) -> str:
