@@ -193,9 +193,18 @@ async def test_a_written_call_is_not_asked_for_when_the_last_round_cannot_be_see
     assert upstream.requests[2].json["instructions"].endswith(CORRECTIONS["repeat_as_text"])
 
 
-async def test_silence_after_a_named_tool_is_kept_in_a_stored_turn(upstream, serve):
-    upstream.script(reply := RESPONSES.reply("Hm."), RESPONSES_JSON.reply(calls=[SEND]))
+@pytest.mark.parametrize("stored", [RESPONSES_JSON.reply(calls=[SEND]), refusal("Not found", 404)], ids=["seen", "not"])
+async def test_silence_after_a_named_tool_is_kept_in_a_stored_turn(upstream, serve, stored):
+    upstream.script(reply := RESPONSES.reply("Hm."), stored)
     assert (await (await serve(silent_after_tools=["send"])).ask(RESPONSES, CONTINUED)).content == reply.body
+
+
+async def test_no_thought_is_continued_in_a_stored_turn_where_it_would_stay(upstream, proxy):
+    stall, request = RESPONSES.reply("Hm."), RESPONSES.request(**TOOLS, store=True)
+    stall.headers.append(("Server", "llama.cpp"))
+    upstream.script(stall, RESPONSES.reply(calls=[SEND]))
+    assert RESPONSES.read(await proxy.ask(RESPONSES, request)).calls == [SEND]
+    assert upstream.requests[1].json["input"] == request["input"]
 
 
 async def test_a_retry_that_ran_a_hosted_tool_is_the_last(upstream, proxy):

@@ -263,6 +263,7 @@ async def test_a_tool_that_openrouter_ran_shows_in_the_usage(wire, upstream, pro
             False,
         ),
         (refusal("Flagged. Model group: glm-thinking"), False),
+        (refusal("Blocked: no thinking aloud", provider_specific_fields={"guardrail_name": "words"}), False),
         (refusal("Your account is suspended"), False),
         (refusal("Reasoning is mandatory for this endpoint"), True),
         (refusal("Extra inputs are not permitted", 422), True),

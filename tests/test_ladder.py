@@ -115,7 +115,7 @@ async def test_a_refused_retry_steps_down_and_is_no_generation(wire, upstream, s
 
 async def test_there_are_at_most_four_step_downs(upstream, proxy):
     upstream.script(CHAT.reply("Hm.", cut=True))
-    upstream.script(*[refusal("Missing reasoning_content")] * 9)
+    upstream.script(refusal("Context length exceeded"), *[refusal("Missing reasoning_content")] * 9)
     seen = CHAT.read(await proxy.ask(CHAT, CHAT.request(enable_thinking=True)))
     assert (len(upstream.requests), seen.unstall["reason"], seen.unstall["attempts"]) == (6, "status_400", 1)
 
