@@ -5,7 +5,7 @@ import uvloop
 from hypothesis import settings as hypothesis_settings
 
 from tests.harness.proxy import running_proxy
-from tests.harness.upstream import Upstream
+from tests.harness.upstream import Upstream, json_reply
 from tests.harness.wires import WIRES
 from unstall.config.settings import Settings
 
@@ -39,6 +39,15 @@ async def upstream():
     upstream = await Upstream().start()
     yield upstream
     await upstream.stop()
+
+
+@pytest.fixture
+async def other():
+    """A second upstream, which answers anything."""
+    other = await Upstream().start()
+    other.respond = lambda _: other.replies.pop(0) if other.replies else json_reply({})
+    yield other
+    await other.stop()
 
 
 @pytest.fixture

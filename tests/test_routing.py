@@ -4,17 +4,9 @@ import httpx
 import pytest
 
 from tests.harness.command import run, serving
-from tests.harness.upstream import Reply, Upstream, json_reply
+from tests.harness.upstream import Reply
 from tests.harness.wires import CHAT
 from tests.test_forwarding import raw
-
-
-@pytest.fixture
-async def other():
-    other = await Upstream().start()
-    other.respond = lambda _: other.replies.pop(0) if other.replies else json_reply({})
-    yield other
-    await other.stop()
 
 
 async def test_each_upstream_gets_its_own_turns_with_its_own_settings(wire, upstream, other, serve):

@@ -1,22 +1,29 @@
-"""The arguments of the `unstall` command. A subcommand's code is imported when it runs, so that `--help` is quick."""
+"""The arguments of the `unstall` command. Slow imports are lazy, as `run` must start its command at once."""
 
-import argparse
 import sys
-from importlib.metadata import version
+lazy import argparse
+lazy from importlib.metadata import version
 
 from unstall.config.errors import UsageError
-from unstall.config.settings import TABLES, Settings
+from unstall.config.urls import ADDRESSES
+lazy from unstall.commands.check import check
 lazy from unstall.commands.demo.show import demo
 lazy from unstall.commands.doctor.visit import doctor
+lazy from unstall.commands.run.launch import run
 lazy from unstall.commands.serve import serve
+lazy from unstall.config.settings import TABLES, Settings
 
 
 def main() -> None:
-    flags = vars(_parser().parse_args())
     try:
+        if sys.argv[1:2] == ["run"]:
+            _run(sys.argv[2:])
+        flags = vars(_parser().parse_args())
         match flags.pop("command"):
             case "serve":
                 serve(**flags)
+            case "check":
+                check(**flags)
             case "demo":
                 demo(**flags)
             case "doctor":
@@ -33,21 +40,19 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"unstall {version('unstall')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    add = commands.add_parser(
-        "serve",
-        help="run the proxy",
-        usage="unstall serve --upstream URL [--config FILE] [setting ...]",
-        description="Each flag is also a variable, such as UNSTALL_MAX_RETRIES, and a key in the file.",
-    ).add_argument
-    add("--config", metavar="FILE", help="a TOML file of settings")
-    first = ("upstream", "host", "port")
-    for name in (*first, *(name for name in Settings.model_fields if name not in (*first, *TABLES))):
-        field = Settings.model_fields[name]
-        shown = isinstance(field.default, str | int | float) and field.default != ""
-        default = f" (default: {str(field.default).lower()})" if shown else ""
-        switch = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
-        switch |= {"action": "append"} if name == "upstream" else {}
-        add(f"--{name.replace('_', '-')}", metavar="X", help=f"{field.description}{default}", **switch)  # type: ignore[arg-type]
+    for name, usage, purpose in (
+        (
+            "run",
+            "[--upstream URL] [setting ...] -- COMMAND ...",
+            "run an agent or any program through a proxy of its own",
+        ),
+        ("serve", "--upstream URL [--config FILE] [setting ...]", "run the proxy"),
+        ("check", "[--config FILE] [setting ...]", "show the settings in force, and whether each upstream answers"),
+    ):
+        about = (
+            f"{purpose.capitalize()}. Each flag is also a variable, such as UNSTALL_MAX_RETRIES, and a key in the file."
+        )
+        _add_settings(commands.add_parser(name, help=purpose, usage=f"unstall {name} {usage}", description=about), name)
 
     add = commands.add_parser("demo", help="show a recovery on a scripted upstream; needs no model or key").add_argument
     add("--serve", action="store_true", help="stay up, and print a curl command to try")
@@ -61,3 +66,42 @@ def _parser() -> argparse.ArgumentParser:
     add("--cap", type=int, default=256, help="the output tokens to allow (default: 256)")
     add("--fallback-model", metavar="MODEL", help="also try the step fallback, on this model")
     return parser
+
+
+def _add_settings(parser: argparse.ArgumentParser, command: str) -> None:
+    add = parser.add_argument
+    add("--config", metavar="FILE", help="a TOML file of settings (default: ~/.config/unstall/config.toml)")
+    upstream = Settings.model_fields["upstream"].description
+    if command == "run":
+        upstream = "in place of where the command would send its requests; openai=URL or anthropic=URL for one vendor's"
+    add("--upstream", metavar="URL", action="append", help=upstream)
+    for name in sorted(Settings.model_fields, key=lambda name: name not in ("host", "port")):
+        if name in ("upstream", *TABLES) or (command == "run" and name in ADDRESSES):
+            continue
+        field = Settings.model_fields[name]
+        default = f" (default: {str(field.default).lower()})" if isinstance(field.default, str | int | float) else ""
+        switch = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
+        add(f"--{name.replace('_', '-')}", metavar="X", help=f"{field.description}{default}", **switch)  # type: ignore[arg-type]
+
+
+def _run(words: list[str]) -> None:
+    """Without argparse, which would need the list of settings. They are checked once the command has started."""
+    flags: dict[str, str] = {}
+    upstreams: list[str] = []
+    while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
+        flag, equals, value = word.partition("=")
+        if flag in ("-h", "--help"):
+            _parser().parse_args(["run", "--help"])
+        if not flag.startswith("--"):
+            raise UsageError(f"{flag}: unknown flag; those of the command come after its name")
+        if not equals and words and not words[0].startswith("--"):
+            value = words.pop(0)
+        elif not equals and flag != "--add-forwarded":
+            raise UsageError(f"{flag}: needs a value")
+        elif not equals:
+            value = "true"
+        if flag == "--upstream":
+            upstreams.append(value)
+        else:
+            flags[flag[2:].replace("-", "_")] = value
+    run(words, upstreams, flags)

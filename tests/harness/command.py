@@ -6,10 +6,12 @@ import json
 import os
 import sys
 
+_USERS = ("UNSTALL_", "OPENAI_", "ANTHROPIC_", "CLAUDE_", "CODEX_", "OPENCODE_")
+
 
 @contextlib.asynccontextmanager
 async def started(*arguments, **variables):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("UNSTALL_", "OPENAI_"))}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_USERS)}
     pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
     command = (sys.executable, "-m", "unstall", *arguments)
     process = await asyncio.create_subprocess_exec(*command, env=environment | variables, **pipes)

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationError, model_validator
 
+from unstall.config.errors import UsageError
 from unstall.config.urls import DEFAULT, LOOPBACK, base_url, upstream_name
 from unstall.core.policy import Cause, Mode, Policy
 from unstall.core.values import Count, Seconds, Word, bare, word
@@ -106,8 +107,8 @@ class Settings(Policy, validate_default=True):
         for name, table in self.upstreams.items():
             try:
                 self.with_upstream(table.url, table)
-            except ValidationError as invalid:
-                raise ValueError(f"upstream {name}: {invalid.errors()[0]['ctx']['error']}") from None
+            except UsageError as error:
+                raise ValueError(f"upstream {name}: {error}") from None
         if self.upstreams and not self.upstream:  # Then these values only ever apply together with a table's.
             return self
         policies: dict[str, Policy] = {"": self} | {f" for {glob!r}": self._merged(glob, glob) for glob in self.models}
@@ -123,9 +124,14 @@ class Settings(Policy, validate_default=True):
         return ({DEFAULT: self} if self.upstream else {}) | named
 
     def with_upstream(self, url: str, table: Policy | None = None) -> Settings:
-        values = self.model_dump(exclude_unset=True, exclude={"upstreams"})
         overrides = table.model_dump(exclude_unset=True, exclude={"url"}) if table else {}
-        return Settings.model_validate(values | overrides | {"upstream": url})
+        return self.changed(overrides | {"upstream": url, "upstreams": {}})
+
+    def changed(self, values: dict[str, Any]) -> Settings:
+        try:
+            return Settings.model_validate(self.model_dump(exclude_unset=True) | values)
+        except ValidationError as invalid:
+            raise UsageError(invalid.errors()[0]["msg"].removeprefix("Value error, ")) from None
 
     @cached_property
     def highest_mode(self) -> Mode:

@@ -39,9 +39,9 @@ class _Environment(BaseSettings, Settings):
     model_config = SettingsConfigDict(env_prefix="UNSTALL_", enable_decoding=False)
 
 
-def load(flags: Mapping[str, Any]) -> Settings:
+def load(flags: Mapping[str, Any], *, again: bool = False) -> Settings:
     """The settings for a command that needs an upstream."""
-    settings = Sources(flags).settings()
+    settings = Sources(flags, again=again).settings()
     if not (settings.upstream or settings.upstreams):
         raise UsageError("upstream is not set: give --upstream, UNSTALL_UPSTREAM, or upstream in the file")
     return settings
@@ -62,10 +62,12 @@ def load_one(flags: Mapping[str, Any]) -> Settings:
 class Sources:
     """What the flags, the variables and the file say at this moment."""
 
-    def __init__(self, flags: Mapping[str, Any]) -> None:
+    def __init__(self, flags: Mapping[str, Any], *, again: bool = False) -> None:
         flags = {key: value for key, value in flags.items() if value is not None}
         named = bare(flags.pop("config", os.environ.get("UNSTALL_CONFIG")))
         self.file = Path(named) if named else _users_file()
+        if again and self.file and self.file.expanduser().is_fifo():  # It would now pass for an empty file.
+            raise UsageError(f"{self.file} is a pipe, which can be read only once")
         self._flags = _with_upstreams(flags, "--upstream")
         self._variables = _with_upstreams(_Variables(_Environment)(), "UNSTALL_UPSTREAM")
         self._file = _file(self.file) if self.file else {}

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 DEFAULT = "default"  # What logs and metrics call the upstream that has no name.
 LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
+ADDRESSES = ("host", "port", "admin_host", "admin_port")  # The settings that say where we listen.
 
 _ENDPOINT = re.compile(r"/(chat/completions|completions|responses|messages)$", re.IGNORECASE)
 _BETWEEN = re.compile(r"(?<![=\s])\s*[\s,]\s*(?=([\w.-]+\s*=\s*)?https?://)", re.IGNORECASE)

@@ -2,19 +2,23 @@
 
 import asyncio
 import contextlib
+import gc
+import logging
+import os
 import signal
 import socket
-from collections.abc import AsyncIterator, Iterator
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from structlog.typing import FilteringBoundLogger
 
 from unstall.config.errors import UsageError
-from unstall.proxy.app import App
 from unstall.proxy.connection import Connection
+from unstall.telemetry.logs import LibraryLogs
+lazy from unstall.proxy.app import App
 
 # Longer than load balancers keep an idle connection, so that they never send on one that we are closing.
 _IDLE_SECONDS = 620
@@ -30,6 +34,21 @@ def listen(host: str, port: int) -> socket.socket:
         raise UsageError(f"cannot listen on {host}: that is no address or host name") from None
     except OSError as error:
         raise UsageError(f"cannot listen on {host}:{port}: {str(error.strerror).partition(' (while')[0]}") from None
+
+
+def prepare_process(log: FilteringBoundLogger) -> None:
+    """For a process whose one job is to be the proxy, once everything is loaded."""
+    logging.getLogger().addHandler(LibraryLogs(log))
+    logging.captureWarnings(True)  # Otherwise they are written straight to standard error, which can block.
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        # Each stream takes two sockets, and the usual soft limit is 1,024.
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 10_240, hard))
+    # What is loaded by now stays for good, and a turn leaves next to no cycles, so the collector has little to find.
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 class Server(uvicorn.Server):
@@ -67,13 +86,34 @@ class ProxyServer(Server):
         if settings.admin_port is not None:
             sockets.append(listen(settings.admin_host or settings.host, settings.admin_port))
             app.admin_port = sockets[1].getsockname()[1]
-        connection = partial(Connection, client_timeout=settings.client_timeout)
-        super().__init__(app, sockets, http=connection, timeout_graceful_shutdown=settings.shutdown_grace)
+        self._reload: Callable[[], None] | None = None  # While one is due.
+        super().__init__(app, sockets, http=self._connection)
 
-    def run_until_signal(self) -> None:
+    def _connection(self, **options: Any) -> Connection:
+        return Connection(client_timeout=self._app.proxy.settings.client_timeout, **options)
+
+    def take_signals(self, reload: Callable[[], None]) -> None:
+        had_terminal = os.isatty(2)
+
+        def hang_up(*_: object) -> None:
+            if had_terminal and not os.isatty(2):  # The signal's first meaning: our window was closed.
+                self.handle_exit(signal.SIGINT, None)
+            else:
+                self._reload = reload
+
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.handle_exit)
-        self.run(self.sockets)
+        if hasattr(signal, "SIGHUP"):
+            signal.signal(signal.SIGHUP, hang_up)
+
+    async def on_tick(self, counter: int) -> bool:
+        if reload := self._reload:
+            self._reload = None
+            try:
+                await asyncio.to_thread(reload)  # Reading files and certificates would pause the streams.
+            except Exception as error:
+                self._app.proxy.telemetry.crash(error)
+        return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGTERM:  # Load balancers need a moment to see that we are not ready.
@@ -82,6 +122,7 @@ class ProxyServer(Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._app.ready = False
+        self.config.timeout_graceful_shutdown = self._app.proxy.settings.shutdown_grace  # type: ignore[assignment]
         self._app.proxy.telemetry.log.info("draining", requests=len(self.server_state.tasks))
         await super().shutdown(sockets)
 

@@ -1,0 +1,100 @@
+"""The proxy of a run. Its upstreams are those that the URLs from `pointing` stand for, and never one from a file."""
+
+import io
+import re
+import socket
+from functools import partial
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from starlette.types import Receive, Scope, Send
+
+from unstall.commands.run.pointing import Pointer
+from unstall.commands.run.tally import Tally
+from unstall.commands.run.vendors import VENDORS, Vendor
+from unstall.config.errors import UsageError
+from unstall.config.settings import Settings
+from unstall.config.sources import Sources
+from unstall.core.commands import Failure
+from unstall.core.outcome import Outcome
+from unstall.proxy.connection import Connection
+from unstall.proxy.exchange import Exchange, Proxy
+from unstall.proxy.forwarding import split_name
+from unstall.proxy.incoming import MemoryLimit
+from unstall.proxy.server import Server, prepare_process
+from unstall.proxy.targets import Target, Targets
+from unstall.telemetry.logs import make_logger
+from unstall.telemetry.recorder import Telemetry
+
+_VIA = re.compile(r"(https?)/([^/]+)(.*)", re.DOTALL)
+
+
+def serve(listener: socket.socket, flags: dict[str, Any], pointer: Pointer, tally: Tally) -> None:
+    settings = Sources(flags | {"port": listener.getsockname()[1]}).settings()
+    # Standard error is the command's, unless this very command line asks for a log.
+    log = make_logger(settings, None if "log_level" in flags else _Nowhere())
+    targets, memory = Destinations(settings, pointer, tally), MemoryLimit(settings.max_held_total_bytes)
+    telemetry = _Counting(log)
+    telemetry.tally, tally.writes = tally, bool(settings.capture) or "log_level" in flags
+    proxy = Proxy(settings, targets, telemetry, memory)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        with scope["state"]["connection"], tally.request():
+            await Exchange(proxy, scope, receive, send).run()
+
+    connection = partial(Connection, client_timeout=settings.client_timeout)
+    prepare_process(log)
+    Server(app, [listener], lifespan="off", http=connection).run([listener])
+
+
+class Destinations(Targets):
+    def __init__(self, settings: Settings, pointer: Pointer, tally: Tally) -> None:
+        self._settings, self._pointer, self._tally = settings, pointer, tally
+        self._known: dict[tuple[str, str], Target] = {}
+        super().__init__(Settings())
+
+    def find(self, path: str, headers: dict[bytes, bytes]) -> tuple[Target, str]:
+        via_path = self._pointer.via_path
+        if path.startswith(via_path) and (via := _VIA.fullmatch(path, len(via_path))):
+            return self._target(f"{via[1]}://{unquote(via[2])}", path[: via.start(3)]), via[3] or "/"
+        name, rest = split_name(path)
+        if name not in VENDORS:
+            raise Failure(404, "unknown_upstream", "no upstream is at this path")
+        return self._target(self._pointer.overrides.get(name) or self._own(VENDORS[name], headers), f"/to/{name}"), rest
+
+    def _own(self, vendor: Vendor, headers: dict[bytes, bytes]) -> str:
+        """The command may have had another default, which our variable has displaced. Only the key can tell."""
+        for address in vendor.addresses:
+            if any(re.search(address.pattern, headers.get(name, b"")) for name in address.headers):
+                return address.url
+        host, variable = urlsplit(vendor.url).hostname, vendor.variables[0]
+        raise self._refusal(
+            f"a request was not sent to {host}, as its key is not for there; give --upstream URL or set {variable}"
+        )
+
+    def _target(self, url: str, prefix: str) -> Target:
+        if (url, prefix) not in self._known:
+            try:
+                origin, tables = urlsplit(url.lower())[:2], self._settings.upstreams.values()
+                table = next((each for each in tables if urlsplit(each.url)[:2] == origin), None)
+                self._known[url, prefix] = self.make(origin[1], self._settings.with_upstream(url, table), prefix)
+            except (UsageError, ValueError) as error:
+                raise self._refusal(f"a request could not be sent to the command's base URL: {error}") from None
+        return self._known[url, prefix]
+
+    def _refusal(self, why: str) -> Failure:
+        self._tally.refuse(why)
+        return Failure(400, "not_sent", why)
+
+
+class _Counting(Telemetry):
+    tally: Tally
+
+    def record(self, outcome: Outcome, *args: Any, **options: Any) -> None:
+        super().record(outcome, *args, **options)
+        self.tally.count(outcome)
+
+
+class _Nowhere(io.StringIO):
+    def write(self, text: str) -> int:
+        return len(text)
