@@ -1,11 +1,12 @@
 """What is particular to Anthropic Messages. The tests that take `wire` cover what it shares with the other APIs."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from tests.harness import claude
-from tests.harness.upstream import CUT, HANG, json_reply
+from tests.harness.upstream import CUT, HANG, JSON, SSE, Reply, json_reply
 from tests.harness.wires import MESSAGES, MESSAGES_JSON, USAGE, block_events, events, stream
 from unstall.core import nudge
 
@@ -81,6 +82,14 @@ async def test_a_stall_becomes_its_own_thinking_and_the_winners_blocks(wire, ups
     thinking = [block for block in content if block["type"] in claude.THINKING]
     assert message["content"] == [*thinking, text("42"), CALL]
     assert (message["id"], message["stop_reason"], message["unstall"]["cause"]) == ("first", "tool_use", cause)
+
+
+async def test_a_real_stall_from_llama_cpp_is_recovered(wire, upstream, proxy):
+    name, kind = ("sse", SSE) if wire.streamed else ("json", JSON)
+    real = (Path(__file__).parent / "captures" / f"llama-cpp-messages-cap.{name}").read_bytes()
+    upstream.script(Reply([real], kind), wire.reply(text="42"))
+    seen = wire.read(await proxy.ask(wire))
+    assert (seen.reasoning[:5], seen.text, seen.unstall["billed_usage"]["input_tokens"]) == ("\nOkay", "42", 290)
 
 
 NO_STALLS = {

@@ -32,7 +32,8 @@ def cap_of(body):
 def able(body):
     """Makes the right move. With the ample cap it thinks at length first."""
     opening = (body.get("messages") or body["input"])[0]
-    task = next(task for task in CASES if task.request["messages"][0] == opening)
+    prompt = opening["content"] if isinstance(opening["content"], str) else opening["content"][0]["text"]
+    task = next(task for task in CASES if task.request["messages"][0]["content"] == prompt)
     calls = {"step": task.expected, "call": [task.expected]}.get(task.kind, [])[:1]
     calls = [call | {"arguments": json.dumps(call["arguments"])} for call in calls]
     text = "" if calls or task.kind == "silent" else json.dumps(task.expected or "Done.")
@@ -56,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.seen.append(body)
-        self.server.keys.add(self.headers["authorization"])
+        self.server.keys.add(self.headers["authorization"] or self.headers["x-api-key"])
         api = next(api for api in apis.APIS.values() if self.path == f"/v1{api.PATH}")
         match self.server.script(body):
             case Reply() as reply if body.get("stream"):
@@ -92,6 +93,7 @@ def results(tmp_path):
 def bench(model, results, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     fixed = ["--upstream", f"http://127.0.0.1:{model.server_port}/v1", "--model", "m", "--results", str(results)]
+    fixed += ["--apis", "chat", "responses"]
     return lambda *args: main([*fixed, "--cases", "step=4", "--strategies", "not-stalled", *args])
 
 
@@ -116,6 +118,12 @@ def test_a_real_server_s_stall_is_read_and_replayed_with_its_marks(capture, api,
     assert "timings" in apis.payloads(replayed)[-1]
     with pytest.raises(ValueError):
         apis.read(api, "\n\n".join(body.split("\n\n")[:4]))
+
+
+def test_jobs_run_on_messages_too(bench, model, results):
+    assert bench("--apis", "messages", "--strategies", "not-stalled", "defaults") == 0
+    assert column(results, "A step is left", "right") == {"not-stalled": 4, "defaults": 4}
+    assert model.keys == {"sk-secret"} and all("input_schema" in body["tools"][0] for body in model.seen)
 
 
 def test_every_strategy_gets_the_same_stalled_jobs_on_both_apis(bench, model, results, monkeypatch):

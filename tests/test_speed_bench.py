@@ -15,10 +15,10 @@ from bench.speed.peers import PEERS, Hop
 from bench.speed.report import report
 from bench.speed.upstream import Upstream
 from bench.speed.verify import fault
-from bench.speed.workloads import KB, SUITES, Workload, on_both_apis
+from bench.speed.workloads import KB, SUITES, Workload, on_each_api
 
 TINY = Workload("", thoughts=4, answers=4, connections=2, seconds=0)
-PLAIN = on_both_apis(*(replace(TINY, name=shape, shape=shape) for shape in ("text", "inline", "call")))
+PLAIN = on_each_api(*(replace(TINY, name=shape, shape=shape) for shape in ("text", "inline", "call")))
 STREAMED = [replace(workload, name=f"{workload.name}-stream", stream=True, gap=0.001) for workload in PLAIN]
 
 
@@ -67,14 +67,14 @@ def test_altered_cut_doubled_or_swapped_output_is_an_error(workload):
 def test_a_dropped_delta_or_ending_is_an_error(workload):
     lane, body = scripted(workload)
     events = body.split(b"\n\n")[:-1]
-    framing = (b'"role"', b"response.created", b"response.in_progress", b".added", b".done")
+    framing = (b'"role"', b"response.created", b"response.in_progress", b".added", b".done", b"_start", b"block_stop")
     needed = [i for i, event in enumerate(events) if b"completed\n" in event or not any(f in event for f in framing)]
     assert len(needed) > workload.units
     for index in needed:
         assert judged(lane, b"\n\n".join([*events[:index], *events[index + 1 :], b""]))
 
 
-@each([PLAIN[0], PLAIN[1], STREAMED[0], STREAMED[1]])
+@each([*PLAIN[:3], *STREAMED[:3]])
 def test_a_stall_that_reaches_the_client_is_an_error(workload):
     lane, answer = scripted(replace(workload, stall=True))
     assert not judged(lane, answer)
@@ -112,15 +112,15 @@ def test_lost_input_is_an_error_and_earns_no_throughput(direct, upstream, monkey
     assert sample.figures == {"per_second": 0}
 
 
-@pytest.mark.parametrize(("cpu", "faults", "result"), [(30, [], "met"), (31, [], "missed"), (1, ["cut"], "void")])
+@pytest.mark.parametrize(("cpu", "faults", "result"), [(18, [], "met"), (19, [], "missed"), (1, ["cut"], "void")])
 def test_a_target_is_met_only_by_right_replies(cpu, faults, result):
     samples = {"portkey": [Sample(1, 1, {"cpu_us": 90})], "unstall": [Sample(1, 1, {"cpu_us": cpu}, faults)]}
-    assert f"| at least 3 | {result}" in report(SUITES["targets"], {"chat-1kb": samples})
+    assert f"| at least 5 | {result}" in report(SUITES["targets"], {"chat-1kb": samples})
 
 
-@each(on_both_apis(replace(TINY, name="1kb", size=KB), replace(TINY, name="400kb", size=400 * KB)))
+@each(on_each_api(replace(TINY, name="1kb", size=KB), replace(TINY, name="400kb", size=400 * KB)))
 def test_a_request_has_its_size_and_depends_on_the_seed_alone(workload):
     first, again, other = (lanes(replace(workload, name=str(n)), seed)[0].body for n, seed in enumerate((1, 1, 2)))
     assert len(first) == pytest.approx(workload.size, rel=0.1)
     assert first == again != other
-    assert len(json.loads(first)["messages" if workload.api == "chat" else "input"]) > workload.size / (2 * KB)
+    assert len(json.loads(first)["input" if workload.api == "responses" else "messages"]) > workload.size / (2 * KB)

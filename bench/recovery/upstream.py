@@ -40,6 +40,8 @@ class Upstream:
     async def _post(self, path: str, request: Json) -> httpx.Response:
         url = self.results.parameters.upstream
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        if path == APIS["messages"].PATH:
+            headers = {"anthropic-version": "2023-06-01", "x-api-key": self.key or "none"}
         try:
             return await self.client.post(url + path, json=request, headers=headers)
         except httpx.ReadTimeout:

@@ -20,10 +20,10 @@ def check(workload: Workload, hop: Hop, upstream: Upstream, seed: int) -> list[s
     (lane,) = lanes(replace(shrunk(workload), beside=None), seed)
     upstream.swap([lane.script])
     url = f"http://127.0.0.1:{hop.port}"
-    with httpx.Client(base_url=url, headers=hop.headers, timeout=TIME_LIMIT, trust_env=False) as client:
+    with httpx.Client(base_url=url, headers=hop.headers[workload.api], timeout=TIME_LIMIT, trust_env=False) as client:
         asked = [ask(client, lane) for _ in range(REQUESTS)]
     served = upstream.swap([])[0]
-    return [f"httpx: {problem}" for problem in lane_faults(lane, asked, len(served), hop.peer.verbatim)]
+    return [f"httpx: {problem}" for problem in lane_faults(lane, asked, len(served), hop.peer)]
 
 
 def ask(client: httpx.Client, lane: Lane) -> Exchange:

@@ -24,6 +24,8 @@ def request_body(workload: Workload, rng: Random, mark: str) -> bytes:
         body["messages"] = turns
         if workload.stream:
             body["stream_options"] = {"include_usage": True}
+    elif api == "messages":
+        body |= {"system": system, "messages": turns, "max_tokens": 32_000}
     else:
         body |= {"instructions": system, "input": turns, "store": False}
     if offered := TOOLS[: size // (3 * KB)]:
@@ -39,7 +41,7 @@ def request_body(workload: Workload, rng: Random, mark: str) -> bytes:
 
 
 def message(api: Api, role: str, text: str) -> dict[str, Any]:
-    if api == "chat":
+    if api != "responses":
         return {"role": role, "content": text}
     return {"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]}
 
@@ -48,6 +50,8 @@ def tool(api: Api, rng: Random, name: str) -> dict[str, Any]:
     properties = {key: {"type": "string", "description": prose(rng, 60)} for key in ("path", "text", "reason")}
     parameters = {"type": "object", "properties": properties, "required": ["text"]}
     function = {"name": name, "description": prose(rng, 300), "parameters": parameters}
+    if api == "messages":
+        return {"input_schema": function.pop("parameters"), **function}
     return {"type": "function", "function": function} if api == "chat" else {"type": "function", **function}
 
 
@@ -59,6 +63,13 @@ def tool_round(api: Api, rng: Random, name: str, result_chars: int) -> list[dict
         return [
             {"role": "assistant", "content": None, "reasoning_content": thought, "tool_calls": [call]},
             {"role": "tool", "tool_call_id": call_id, "content": result},
+        ]
+    if api == "messages":
+        thinking = {"type": "thinking", "thinking": thought, "signature": ""}
+        call = {"type": "tool_use", "id": call_id, "name": name, "input": json.loads(function["arguments"])}
+        return [
+            {"role": "assistant", "content": [thinking, call]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call_id, "content": result}]},
         ]
     content = [{"type": "reasoning_text", "text": thought}]
     return [

@@ -21,7 +21,7 @@ MARK = "lane-{:06}"
 MARKED = re.compile(rb"lane-(\d{6})")
 # Neighbouring lanes get different replies, so that bytes sent down the wrong connection show.
 VARIANTS = 4
-PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses"}
+PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
 JSON = "application/json"
 
 
@@ -47,6 +47,10 @@ class Lane:
     body: bytes
     script: Script
 
+    def whole_head(self, port: int, headers: dict[str, str]) -> bytes:
+        fields = {"host": f"127.0.0.1:{port}", **headers}
+        return (self.head + "".join(f"{name}: {value}\r\n" for name, value in fields.items()) + "\r\n").encode()
+
 
 def lanes(workload: Workload, seed: int, first: int = 0) -> list[Lane]:
     result = []
@@ -57,6 +61,10 @@ def lanes(workload: Workload, seed: int, first: int = 0) -> list[Lane]:
         if workload.encoding:
             head += f"content-encoding: {workload.encoding}\r\n"
             body = CODECS[workload.encoding].compress(body)
+        if workload.api == "messages":
+            head += "anthropic-version: 2023-06-01\r\n"
+        if workload.own_keys:
+            head += f"x-api-key: {seed}-{index}\r\n"
         if body:
             head += f"content-length: {len(body)}\r\n"
         result.append(Lane(workload, workload.ramp * index / workload.connections, head, body, script))
@@ -77,7 +85,7 @@ def template(workload: Workload, seed: str) -> tuple[str, bytes, Script]:
         body = part.encode() + rng.randbytes(workload.size) + f"\r\n--{boundary}--\r\n".encode()
         attempts = [attempt(workload, [[b'{"id":"file-1","object":"file"}']], JSON)]
     else:
-        path, media, body = PATHS[workload.api], JSON, request_body(workload, rng, mark)
+        path, media, body = workload.prefix + PATHS[workload.api], JSON, request_body(workload, rng, mark)
         speeches = [speech(workload, rng, stalled) for stalled in ((True, False) if workload.stall else (False,))]
         reply_media = "text/event-stream" if workload.stream else JSON
         attempts = [attempt(workload, reply(workload, rng, said), reply_media) for said in speeches]

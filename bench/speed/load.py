@@ -75,8 +75,7 @@ class Client(asyncio.Protocol):
 
 
 async def drive(lane: Lane, port: int, headers: dict[str, str], began: float) -> list[Exchange]:
-    fields = {"host": f"127.0.0.1:{port}", **headers}
-    head = (lane.head + "".join(f"{name}: {value}\r\n" for name, value in fields.items()) + "\r\n").encode()
+    head = lane.whole_head(port, headers)
     exchanges: list[Exchange] = []
     client = None
     try:

@@ -34,7 +34,7 @@ def measure(workload: Workload, hop: Hop, upstream: Upstream, seed: int) -> Samp
     upstream.swap([lane.script for lane in plan])
     hop.reset_peak()
     cpu = hop.cpu_seconds()
-    exchanges, seconds = generate(plan, hop.port, hop.headers)
+    exchanges, seconds = generate(plan, hop.port, hop.headers[workload.api])
     time.sleep(SETTLE_SECONDS)
     cpu, peak = hop.cpu_seconds() - cpu, hop.peak_memory()
     notes = upstream.swap([])
@@ -43,7 +43,7 @@ def measure(workload: Workload, hop: Hop, upstream: Upstream, seed: int) -> Samp
     delays: dict[str, list[float]] = defaultdict(list)
     good = 0
     for index, (lane, asked) in enumerate(zip(plan, exchanges, strict=True)):
-        found = lane_faults(lane, asked, len(notes[index]), hop.peer.verbatim)
+        found = lane_faults(lane, asked, len(notes[index]), hop.peer)
         faults += found
         if not found and index < workload.connections:
             good += len(asked)

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from string import Template
 import psutil
 
 from bench.speed.history import MODEL
+from bench.speed.lanes import PATHS, Lane
 
 HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / ".cache"
@@ -30,18 +32,20 @@ class Peer:
     env: dict[str, str] = field(default_factory=dict)
     headers: dict[str, str] = field(default_factory=dict)
     verbatim: bool = True
+    drops: str = ""  # a channel of the reply that it does not pass on
     slow: bool = False
 
 
 PEERS = {
     "direct": Peer((), warm_up=0.1),
     "nginx": Peer(("nginx", "-e", "stderr", "-p", "$folder", "-c", "$config"), warm_up=0.1, config="nginx.conf"),
+    "floor": Peer((sys.executable, str(HERE / "floor.py"), "$origin", "$port"), 0.4, env={"PYTHONSAFEPATH": "1"}),
     "portkey": Peer(
         ("node", "$cache/portkey/node_modules/@portkey-ai/gateway/build/start-server.js", "--port=$port", "--headless"),
         # V8 optimises a function only after thousands of calls.
         warm_up=10,
         env={"NODE_ENV": "production"},
-        headers={"x-portkey-provider": "openai", "x-portkey-custom-host": "$upstream"},
+        headers={"x-portkey-provider": "$provider", "x-portkey-custom-host": "$upstream"},
         verbatim=False,
     ),
     "litellm": Peer(
@@ -51,6 +55,21 @@ PEERS = {
         env={"LITELLM_MODE": "PRODUCTION", "LITELLM_LOG": "ERROR", "LITELLM_LOCAL_MODEL_COST_MAP": "True"},
         verbatim=False,
         slow=True,
+    ),
+    "forge": Peer(
+        (
+            "$cache/forge/bin/python",
+            "-m",
+            "forge.proxy",
+            "--backend-url",
+            "$origin",
+            "--port",
+            "$port",
+            "--no-serialize",
+        ),
+        warm_up=1,
+        verbatim=False,
+        drops="reasoning",
     ),
     # `Schedule` puts the Python in front.
     "unstall": Peer(("-m", "unstall", "serve", "--upstream", "$upstream", "--port", "$port"), warm_up=0.4),
@@ -64,7 +83,8 @@ def isolated() -> bool:
 class Hop:
     """A running peer. The direct connection is a hop with no process."""
 
-    def __init__(self, peer: Peer, upstream_port: int, log: Path) -> None:
+    def __init__(self, peer: Peer, upstream_port: int, log: Path, first: Lane | None = None) -> None:
+        """A peer has started once it has relayed the turn `first`."""
         self.peer = peer
         self.port = free_port() if peer.command else upstream_port
         self.launcher: subprocess.Popen[bytes] | None = None
@@ -77,24 +97,26 @@ class Hop:
             "port": self.port,
             "upstream_port": upstream_port,
             "upstream": f"http://127.0.0.1:{upstream_port}/v1",
+            "origin": f"http://127.0.0.1:{upstream_port}",
             "model": MODEL,
             "key": KEY,
         }
 
-        def fill(text: str) -> str:
-            return Template(text).safe_substitute(values)
+        def fill(text: str, api: str = "chat") -> str:
+            return Template(text).safe_substitute(values, provider="anthropic" if api == "messages" else "openai")
 
-        self.headers = {"authorization": f"Bearer {KEY}"} | {name: fill(text) for name, text in peer.headers.items()}
+        given = {"authorization": f"Bearer {KEY}"} | peer.headers
+        self.headers = {api: {name: fill(text, api) for name, text in given.items()} for api in PATHS}
         if peer.config:
             (log.parent / peer.config).write_text(fill((HERE / peer.config).read_text()))
-        if peer.command:
+        if peer.command and first:
             try:
-                self.start([fill(word) for word in peer.command], log)
+                self.start([fill(word) for word in peer.command], log, first)
             except BaseException:
                 self.close()
                 raise
 
-    def start(self, command: list[str], log: Path) -> None:
+    def start(self, command: list[str], log: Path, first: Lane) -> None:
         if not isolated():
             raise SystemExit("Portkey listens on every interface, so peers start only under scripts/bench-speed.")
         # The caller's own settings would make the run something other than the defaults.
@@ -104,7 +126,8 @@ class Hop:
             self.launcher = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=env | self.peer.env
             )
-        while not answers(self.port):
+        request = first.whole_head(self.port, self.headers[first.workload.api]) + first.body
+        while not answers(self.port, request):
             if self.launcher.poll() is not None or time.monotonic() > began + START_LIMIT:
                 raise SystemExit(f"{log.stem} did not start; see {log}")
             time.sleep(0.002)
@@ -148,10 +171,10 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def answers(port: int) -> bool:
-    """Any HTTP reply will do. An open port would not: a server can bind it before it is ready to serve."""
+def answers(port: int, request: bytes) -> bool:
+    """An open port or a health check would not do: a server can put off loading what it needs for a turn."""
     with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=START_LIMIT) as probe:
-        probe.sendall(b"GET /healthz HTTP/1.0\r\nhost: 127.0.0.1\r\n\r\n")
+        probe.sendall(request)
         with probe.makefile("rb") as reply:
-            return reply.read(5) == b"HTTP/"
+            return reply.read(12) == b"HTTP/1.1 200"
     return False

@@ -30,6 +30,8 @@ class Speech:
 
 def speech(workload: Workload, rng: Random, stalled: bool = False) -> Speech:
     thoughts = tokens(rng, workload.thoughts, workload.thought_words)
+    if workload.loops and stalled:  # The last 1,500 deltas go round.
+        thoughts[-1500:] = thoughts[:30] * 50
     # The first word is never blank, so that the turn commits at the same event with every seed.
     answers = [] if stalled else ["Well", *tokens(rng, workload.answers - 1)]
     if workload.shape == "inline":
@@ -44,7 +46,7 @@ def wrapped(opening: str, deltas: list[str], closing: str) -> list[str]:
 
 
 def reply(workload: Workload, rng: Random, said: Speech) -> Writes:
-    return (chat if workload.api == "chat" else responses)(rng, said, workload.stream)
+    return {"chat": chat, "responses": responses, "messages": messages}[workload.api](rng, said, workload.stream)
 
 
 def chat(rng: Random, said: Speech, stream: bool) -> Writes:
@@ -106,6 +108,32 @@ def responses(rng: Random, said: Speech, stream: bool) -> Writes:
     usage = {"input_tokens": INPUT_TOKENS, "output_tokens": len(said), "total_tokens": INPUT_TOKENS + len(said)}
     final = {**response, "created_at": CREATED, "status": "completed", "model": MODEL, "output": output, "usage": usage}
     return [*writes, [event("completed", response=final)]] if stream else [[encode(final)]]
+
+
+def messages(rng: Random, said: Speech, stream: bool) -> Writes:
+    def event(kind: str, **fields: object) -> bytes:
+        return b"event: %b\ndata: %b\n\n" % (kind.encode(), encode({"type": kind, **fields}))
+
+    message = {"id": identifier(rng, "chatcmpl-"), "type": "message", "role": "assistant", "model": MODEL}
+    usage = {"input_tokens": INPUT_TOKENS, "output_tokens": len(said)}
+    opening: dict[str, Any] = {**message, "content": [], "stop_reason": None, "usage": usage | {"output_tokens": 0}}
+    writes = [[event("message_start", message=opening)]]
+    call = {"type": "tool_use", "id": identifier(rng, "call_"), "name": TOOLS[0], "input": {}}
+    content: list[dict[str, Any]] = []
+    for block, kind, key, deltas in (
+        ({"type": "thinking", "thinking": "", "signature": ""}, "thinking_delta", "thinking", said.reasoning),
+        ({"type": "text", "text": ""}, "text_delta", "text", said.text),
+        (call, "input_json_delta", "partial_json", said.arguments),
+    ):
+        if deltas:
+            index, whole = len(content), "".join(deltas)
+            writes[-1].append(event("content_block_start", index=index, content_block=block))
+            writes += [[event("content_block_delta", index=index, delta={"type": kind, key: each})] for each in deltas]
+            writes[-1].append(event("content_block_stop", index=index))
+            content.append({**block, **({"input": json.loads(whole)} if block is call else {key: whole})})
+    ending = {"stop_reason": "tool_use" if said.arguments else "end_turn", "stop_sequence": None}
+    last = [event("message_delta", delta=ending, usage={"output_tokens": len(said)}), event("message_stop")]
+    return [*writes, last] if stream else [[encode({**message, "content": content, **ending, "usage": usage})]]
 
 
 def output_item(rng: Random, kind: str, whole: str) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -2,26 +2,32 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
+from typing import get_args
 
 from bench.speed.measure import Sample
-from bench.speed.workloads import TARGETS, Workload
+from bench.speed.workloads import TARGETS, Api, Workload
 
 Results = dict[str, dict[str, list[Sample]]]  # by workload, then peer
 Rows = Iterator[list[str]]
 
 # Portkey's figure over unstall's must reach the factor.
-FACTORS = (
-    ("chat-1kb", "cpu_us", 3),
-    ("chat-400kb", "cpu_us", 5),
-    ("chat-50-streams", "cpu_us", 2),
-    ("chat-1000-streams", "cpu_us", 2),
-    ("chat-1000-streams", "memory_mb", 2),
+_GOALS = (
+    ("1kb", "cpu_us", 5),
+    ("400kb", "cpu_us", 20),
+    ("50-streams", "cpu_us", 3),
+    ("1000-streams", "cpu_us", 3.5),
+    ("1000-streams", "memory_mb", 4),
 )
-MOST_RESPONSES_OVER_CHAT = 1.5
+FACTORS = (
+    *((f"{api}-{name}", figure, factor) for api in get_args(Api) for name, figure, factor in _GOALS),
+    ("start-up", "start_ms", 1.2),
+)
+MOST_OVER_CHAT = {"responses": 1.5, "messages": 1.25}
 MOST_GROWTH = 10
 MOST_RETRY_MS = 5
 # Resident memory moves in whole allocator arenas, so a ratio to less than this would be noise.
 LEAST_GROWTH_MB = 1.0
+RATIOS = {"unstall / nginx": "nginx", "unstall / floor": "floor"}
 LATENCIES = ("first_byte_p50_ms", "first_byte_p99_ms", "event_p50_ms", "event_p99_ms")
 LEGEND = (
     "Medians, with the lowest and highest repeat in brackets. Latency is what a peer adds to the direct connection "
@@ -38,15 +44,15 @@ def report(workloads: list[Workload], results: Results) -> str:
             figure_rows(workloads, results),
             LEGEND,
         ),
-        table("Start-up", ["peer", "until it answers, ms", "CPU, µs", "memory, MB"], start_rows(results)),
+        table("Start-up", ["peer", "until its first reply, ms", "CPU, µs", "memory, MB"], start_rows(results)),
         table(
             "Targets",
-            ["workload", "figure", "Portkey", "unstall", "unstall / nginx", "Portkey / unstall", "goal", "result"],
+            ["workload", "figure", "Portkey", "unstall", *RATIOS, "Portkey / unstall", "goal", "result"],
             target_rows(results),
         ),
         table(
-            "Responses against Chat",
-            ["workload", "Chat CPU, µs", "Responses CPU, µs", "ratio", "goal", "result"],
+            "Against Chat",
+            ["workload", "Chat CPU, µs", "CPU, µs", "ratio", "goal", "result"],
             api_rows(results),
         ),
         table(
@@ -87,18 +93,20 @@ def start_rows(results: Results) -> Rows:
 
 def target_rows(results: Results) -> Rows:
     for name, figure, factor in FACTORS:
-        portkey, ours, nginx = (results.get(name, {}).get(peer, []) for peer in ("portkey", "unstall", "nginx"))
+        portkey, ours, *relays = (results.get(name, {}).get(p, []) for p in ("portkey", "unstall", *RATIOS.values()))
         if portkey and ours:
             lead = ratio(portkey, ours, figure)
-            figures = [cell(portkey, figure), cell(ours, figure), number(ratio(ours, nginx, figure)), number(lead)]
+            over = [number(ratio(ours, relay, figure)) for relay in relays]
+            figures = [cell(portkey, figure), cell(ours, figure), *over, number(lead)]
             yield [name, figure, *figures, f"at least {factor}", verdict(lead >= factor, portkey + ours)]
 
 
 def api_rows(results: Results) -> Rows:
     for name in (workload.name.removeprefix("chat-") for workload in TARGETS if workload.api == "chat"):
-        chat, responses = (results.get(f"{api}-{name}", {}).get("unstall") for api in ("chat", "responses"))
-        if chat and responses:
-            yield [name, *comparison(chat, responses, "cpu_us", MOST_RESPONSES_OVER_CHAT)]
+        for api, most in MOST_OVER_CHAT.items():
+            chat, other = (results.get(f"{each}-{name}", {}).get("unstall") for each in ("chat", api))
+            if chat and other:
+                yield [f"{api}-{name}", *comparison(chat, other, "cpu_us", most)]
 
 
 def growth_rows(results: Results) -> Rows:

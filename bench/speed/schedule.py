@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bench.speed.check import check
+from bench.speed.lanes import lanes
 from bench.speed.measure import Sample, measure, measure_start
 from bench.speed.peers import PEERS, Hop
 from bench.speed.upstream import Upstream
@@ -45,7 +46,9 @@ class Schedule:
         peer = PEERS[name]
         if name == "unstall":
             peer = replace(peer, command=(*self.launcher, *peer.command, *flags))
-        return Hop(peer, self.upstream.port, self.folder / f"{name}.log")
+        (first,) = lanes(Workload("", connections=1), self.seed)
+        self.upstream.swap([first.script])
+        return Hop(peer, self.upstream.port, self.folder / f"{name}.log", first)
 
     def warm_hop(self, name: str, workload: Workload) -> Hop:
         key, seconds = (name, *workload.flags), PEERS[name].warm_up * self.warm_up

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from msgspec.json import decode
+from msgspec.json import decode, encode
 
 from bench.speed.lanes import Lane
 from bench.speed.load import Exchange
+from bench.speed.peers import Peer
 from bench.speed.workloads import Api
 
 DATA = re.compile(rb"^data: ?(.*)\n\n", re.MULTILINE)
@@ -26,16 +27,16 @@ class Reading:
     chars: list[int] = field(default_factory=list)
 
 
-def lane_faults(lane: Lane, asked: list[Exchange], served: int, verbatim: bool) -> list[str]:
+def lane_faults(lane: Lane, asked: list[Exchange], served: int, peer: Peer) -> list[str]:
     """What is wrong with a lane's replies, for which the upstream got `served` requests."""
-    found = [problem for exchange in asked if (problem := fault(lane, exchange, verbatim))]
+    found = [problem for exchange in asked if (problem := fault(lane, exchange, peer.verbatim, peer.drops))]
     # An answer from a cache, or a retry of a healthy turn, would look right to the client.
     if not found and served != len(asked) * len(lane.script.attempts):
         return [f"{served} upstream requests for {len(asked)} replies"]
     return found
 
 
-def fault(lane: Lane, exchange: Exchange, verbatim: bool) -> str:
+def fault(lane: Lane, exchange: Exchange, verbatim: bool, drops: str = "") -> str:
     """What is wrong with a reply, or "". A `verbatim` peer must pass a healthy reply on byte for byte."""
     workload = lane.workload
     if exchange.failure or exchange.status != 200:
@@ -55,7 +56,12 @@ def fault(lane: Lane, exchange: Exchange, verbatim: bool) -> str:
     for channel, text in wanted.output.items():
         # A recovered turn may show the stalled attempt's reasoning ahead of the winner's.
         spliced = workload.stall and channel == "reasoning"
-        if not (got.output[channel].endswith(text) if spliced else got.output[channel] == text):
+        if spliced and workload.api == "messages":  # There it shows that alone.
+            text = read(workload.api, workload.stream, lane.script.attempts[0].body).output[channel][:100]
+            right = got.output[channel].startswith(text)
+        else:
+            right = got.output[channel].endswith(text) if spliced else got.output[channel] == text
+        if not right and channel != drops:
             return f"{channel} differs"
     return "" if got.endings == wanted.endings else f"ends with {got.endings}"
 
@@ -63,7 +69,7 @@ def fault(lane: Lane, exchange: Exchange, verbatim: bool) -> str:
 @lru_cache(maxsize=64)
 def read(api: Api, stream: bool, body: bytes) -> Reading:
     reading = Reading()
-    take = take_chat if api == "chat" else take_responses
+    take = {"chat": take_chat, "responses": take_responses, "messages": take_messages}[api]
     events = [(match[1], match.end()) for match in DATA.finditer(body)] if stream else [(body, len(body))]
     before = 0
     for data, end in events:
@@ -88,6 +94,19 @@ def take_chat(reading: Reading, event: Any) -> None:
             reading.endings.append(choice["finish_reason"])
     if event.get("usage"):
         reading.endings.append("usage")
+
+
+def take_messages(reading: Reading, event: Any) -> None:
+    for part in event.get("content") or [event.get("delta", {})]:
+        reading.output["reasoning"] += part.get("thinking", "")
+        reading.output["text"] += part.get("text", "")
+        reading.output["arguments"] += (
+            encode(part["input"]).decode() if "input" in part else part.get("partial_json", "")
+        )
+    if reason := event.get("delta", event).get("stop_reason"):
+        reading.endings.append(reason)
+    if event["type"] == "message_stop":
+        reading.endings.append("message_stop")
 
 
 def take_responses(reading: Reading, event: Any) -> None:

@@ -6,7 +6,7 @@ None of this uses the proxy's own readers: a fault there must not hide itself by
 import json
 from typing import Protocol
 
-from bench.recovery.apis import chat, responses
+from bench.recovery.apis import chat, messages, responses
 from bench.recovery.reply import Reply
 from bench.recovery.tasks import Json
 
@@ -26,7 +26,7 @@ class Api(Protocol):
     def whole(self, reply: Reply) -> Json: ...
 
 
-APIS: dict[str, Api] = {"chat": chat, "responses": responses}
+APIS: dict[str, Api] = {"chat": chat, "responses": responses, "messages": messages}
 
 
 def payloads(body: str) -> list[Json]:
