@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness.transcript import Transcript, head_of
 from tests.harness.upstream import CUT, HANG, Reply, json_reply, refusal
-from tests.harness.wires import CHAT, CHAT_JSON, RESPONSES, chunk, stream
+from tests.harness.wires import CHAT, CHAT_JSON, RESPONSES, chunk, events, stream
 
 
 def sending(reply, **headers):
@@ -120,3 +120,58 @@ async def test_litellms_cost_is_summed_unless_our_headers_have_left(upstream, pr
     upstream.script(*(sending(reply, x_litellm_response_cost=cost) for reply, cost in zip(replies, costs, strict=True)))
     assert (await proxy.ask(wire)).headers["x-litellm-response-cost"] == shown
     assert (await proxy.turn())["billed_cost"] == 0.0003
+
+
+def metering(*replies, refuses=lambda body: None):
+    """Like OpenAI, it reports a stream's usage only when asked, and then has the key in every chunk."""
+    replies = list(replies)
+
+    def respond(request):
+        if refused := refuses(request.json):
+            return refused
+        asked = request.json.get("stream_options", {}).get("include_usage")
+        reply = CHAT.reply(*replies.pop(0), usage=(100, 7) if asked else None)
+        reply.pieces = [piece.replace(b'{"id"', b'{"usage": null, "id"') if asked else piece for piece in reply.pieces]
+        return reply
+
+    return respond
+
+
+@pytest.mark.parametrize("options", [None, {"include_usage": False, "other": 1}, {"include_usage": True}], ids=str)
+async def test_a_retry_asks_for_usage_and_the_client_gets_it_only_if_it_asked_too(upstream, proxy, options):
+    upstream.respond, request = metering(["Hm."], ["", "42"]), CHAT.request()
+    request |= {"stream_options": options} if options else {}
+    response = await proxy.ask(CHAT, request)
+
+    seen, asked = CHAT.read(response), options == {"include_usage": True}
+    assert upstream.requests[0].json == request
+    assert upstream.requests[1].json["stream_options"] == (options or {}) | {"include_usage": True}
+    assert (seen.text, seen.unstall["billed_usage"]["input_tokens"]) == ("42", 200 if asked else 100)
+    assert any("usage" in each or not each["choices"] for each in events(response.content)) == asked
+
+
+async def test_an_upstream_that_reports_usage_unasked_is_not_asked(upstream, proxy):
+    upstream.script(CHAT.reply("Hm."), CHAT.reply(text="42"))
+    assert CHAT.read(await proxy.ask(CHAT)).usage and "stream_options" not in upstream.requests[1].json
+
+
+@pytest.mark.parametrize("step", ["think_less", "resend"])
+@pytest.mark.parametrize("said", ["Unrecognized request argument: stream_options", "Extra inputs are not permitted"])
+async def test_an_upstream_that_refuses_to_be_asked_gets_the_same_step_without(serve, upstream, step, said):
+    upstream.respond = metering(["Hm."], ["", "42"], refuses=lambda body: "stream_options" in body and refusal(said))
+    seen = CHAT.read(await (await serve(steps_after_stop=step)).ask(CHAT))
+    _, asking, plain = (request.json for request in upstream.requests)
+    assert (seen.text, seen.unstall["steps"], asking) == (
+        "42",
+        [step],
+        plain | {"stream_options": {"include_usage": True}},
+    )
+
+
+async def test_a_refused_switch_does_not_cost_the_usage(serve, upstream):
+    def refuses(body):
+        return "reasoning_effort" in body and refusal("Unknown field reasoning_effort")
+
+    upstream.respond = metering(["Hm."], ["", "42"], refuses=refuses)
+    report = CHAT.read(await (await serve(steps_after_stop="think_less")).ask(CHAT)).unstall
+    assert report["billed_usage"]["input_tokens"] == 100

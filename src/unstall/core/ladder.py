@@ -112,7 +112,11 @@ def after_early_end(plan: Plan) -> Plan:
 
 def after_refusal(plan: Plan, error: bytes) -> Plan | None:
     """The upstream refused the retry as a bad request: ask for less. None when that is pointless."""
-    if plan.step_downs >= MAX_STEP_DOWNS or not plan.nudged:
+    if plan.step_downs >= MAX_STEP_DOWNS:
+        return None
+    if plan.asks_usage and _may_refuse_usage(plan, error):
+        return replace(plan, asks_usage=False, step_downs=plan.step_downs + 1)
+    if not plan.nudged:
         return None
     request, patch, native = plan.request, plan.patch, plan.echoes and plan.server
     about = refusals.subjects(error, patch or {}, str(request.body.get("model") or ""))
@@ -130,6 +134,13 @@ def after_refusal(plan: Plan, error: bytes) -> Plan | None:
     if patch and plan.wanted != "fallback" and ("patch" in about or (plan.echoes and "prefill" in about)):
         return replace(plan, refused=(*plan.refused, patch))
     return replace(plan, can_prefill=False) if plan.echoes and "prefill" in about else None
+
+
+def _may_refuse_usage(plan: Plan, error: bytes) -> bool:
+    """Whether the error names our request for usage, or objects to a field without naming one of the step's."""
+    usage = plan.request.usage_patch
+    names_usage, names_step = (any(key.encode() in error for key in patch) for patch in (usage, plan.patch or {}))
+    return "patch" in refusals.subjects(error, usage, "") and (names_usage or not names_step)
 
 
 def _following(plan: Plan, reader: Reader | None, **changes: Any) -> Plan:

@@ -34,6 +34,7 @@ class Plan:
     refused: tuple[Json, ...] = ()  # Patches that the upstream would not take.
     dropped: tuple[str, ...] = ()  # Fields of the request that it would not take beside a patch.
     wordless: bool = False  # It would not take a stored turn's nudge as an instruction, and no other place is safe.
+    asks_usage: bool = False  # The client did not, and attempt 1 reported none.
     step_downs: int = 0
 
     unfinished: bool = False  # A cap cut the model's work, and no attempt has finished it since.
@@ -56,6 +57,7 @@ class Plan:
             can_prefill=server is not None or request.INLINE_PREFILL is not None,
             carry=Carry(0 if as_instruction else policy.carry_chars),
             retries_left=policy.max_retries,
+            asks_usage=bool(request.usage_patch) and first.reader.usage is None,
         )
 
     @cached_property

@@ -117,7 +117,8 @@ class Recovery:
         if not self.committed:
             self._ledger.settle("recovered")
             self._pacing.budget.note_recovery(self._clock())
-            data = splice.begin(reader, nudged=self._plan.nudged, echoes=self._plan.echoes)
+            plan = self._plan
+            data = splice.begin(reader, nudged=plan.nudged, echoes=plan.echoes, hides_usage=plan.asks_usage)
         data += splice.take_events(attempt)
         backlog = attempt.streamed and attempt.held
         if attempt.finished and not backlog:

@@ -75,6 +75,7 @@ class Request(ABC):
         self.forced_tool: str | None = None  # The tool that must be called; empty when any will do.
         self.schema: Json | None = None  # What structured output must follow; None when there is no format.
         self.has_stop_strings = False
+        self.usage_patch: Json = {}  # What makes the upstream report usage, if the client has not asked for it.
         self.after_tool = False  # The history ends in a tool result.
         self.last_round: list[Call] | None = []  # The model's latest calls; None when only the upstream has them.
         self.previous_id: str | None = None  # The stored reply that has them.

@@ -24,6 +24,8 @@ def render(plan: Plan) -> Json:
         body = request.continued(exchanges)
     if step == "draft":
         body = request.patched(body, request.NO_FORMAT)
+    if plan.asks_usage:
+        body = merge(body, request.usage_patch)
     if plan.behind_litellm:  # Its cache takes no notice of headers, and other upstreams refuse this field.
         body = merge(body, {"cache": {"no-cache": True}})
     return request.patched(merge(body, dict.fromkeys(plan.dropped)), plan.patch or {})

@@ -22,6 +22,7 @@ class Splice[R: Reader](ABC):
         self.teed = teed
         self.nudged = False  # The winner was nudged, so what it signed is bound to words that the client never had.
         self.echoes = False  # The winner's thinking is an echo of our prefill.
+        self.hides_usage = False  # It is we who asked for the winner's usage, and the client does not expect it.
 
     @property
     def shows_first_thought(self) -> bool:
@@ -54,8 +55,8 @@ class Splice[R: Reader](ABC):
     def fail(self, error: Json, report: Json) -> bytes:
         """An ending that clients show as an error and do not retry."""
 
-    def begin(self, winner: Any, *, nudged: bool, echoes: bool) -> bytes:
-        self.nudged, self.echoes = nudged, echoes
+    def begin(self, winner: Any, *, nudged: bool, echoes: bool, hides_usage: bool) -> bytes:
+        self.nudged, self.echoes, self.hides_usage = nudged, echoes, hides_usage
         return self.open(winner)
 
     def take_events(self, winner: Attempt) -> bytes:

@@ -34,6 +34,8 @@ class ChatRequest(SwitchedRequest):
         self._set_format(dig(wanted, "type"), dig(wanted, "json_schema", "schema"))
         self._read_own_formats()
         self.has_stop_strings = bool(body.get("stop"))
+        if body.get("stream") and not dig(body, "stream_options", "include_usage"):
+            self.usage_patch = {"stream_options": {"include_usage": True}}
 
         said = [message for message in messages if message.get("role") == "assistant"]
         last = said[-1] if said else {}

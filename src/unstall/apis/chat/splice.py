@@ -56,6 +56,9 @@ class ChatSplice(Splice[ChatReader]):
         if data is sse.DONE:
             self._ending.append(data)
             return b""
+        # Clients that did not ask for usage take `choices[0]` of every chunk.
+        if self.hides_usage and data.pop("usage", None) and (self._ending or not data.get("choices")):
+            return b""
         self._rewrite(data, "delta")
         if self._ending or _finishes(data):
             self._ending.append(data)
@@ -79,7 +82,7 @@ class ChatSplice(Splice[ChatReader]):
         counted = [holder for chunk in chunks for holder in _usage_holders(chunk)]
         for holder in counted:
             del holder["usage"]
-        if usage:
+        if usage and not self.hides_usage:
             (counted or chunks)[-1]["usage"] = usage
         return b"".join(map(sse.encode, self._ending))
 
