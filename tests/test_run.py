@@ -136,6 +136,13 @@ async def test_a_base_url_in_a_dotenv_file_is_neither_outranked_nor_followed(tmp
     assert (out, ".env sets a base URL" in errors) == ("unset\n", True)
 
 
+@pytest.mark.parametrize(("url", "kept"), [("https://a.test", True), ("https://api.anthropic.com", False)])
+async def test_a_base_url_in_a_profile_of_anthropics_is_not_outranked(agent, url, kept):
+    files = {".config/anthropic/configs/default.json": json.dumps({"base_url": url})}
+    for name in ("claude", "program"):
+        assert (await agent(name, files=files) == [""]) == kept
+
+
 async def test_an_older_variable_is_followed_and_not_outranked(other):
     show = ("sh", "-c", 'echo ${OPENAI_BASE_URL-unset}; exec "$@"', "sh")
     _, out, _ = await run("run", *show, *asking("OPENAI_API_BASE", OPENAI[1], "k")[1:], OPENAI_API_BASE=other.origin)

@@ -125,6 +125,15 @@ class AnthropicNode(Sdk):
     name, program, forms, call = "anthropic_node", "anthropic_node.mjs", MESSAGES, AgentsSdk.call
 
 
+class LangChain(Sdk):
+    name, program, python = "langchain", "langchain_agent.py", CACHE / "clients/frameworks/bin/python"
+    forms, call = (CHAT, RESPONSES, *UNSTREAMED[:2]), AgentsSdk.call
+
+
+class PydanticAi(LangChain):
+    name, program = "pydantic_ai", "pydantic_agent.py"
+
+
 class CodingAgent(Client):
     """A program that is started for each turn, and resumes its last conversation."""
 
@@ -239,4 +248,4 @@ class ClaudeCode(CodingAgent):
 
 
 SDKS = (OpenaiPython, OpenaiNode, AgentsSdk, VercelAi, AnthropicPython, AnthropicNode)
-CLIENTS = (*SDKS, Codex, Pi, Opencode, ClaudeCode)
+CLIENTS = (*SDKS, LangChain, PydanticAi, Codex, Pi, Opencode, ClaudeCode)

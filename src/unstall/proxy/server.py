@@ -49,6 +49,7 @@ def prepare_process(log: FilteringBoundLogger) -> None:
     # What is loaded by now stays for good, and a turn leaves next to no cycles, so the collector has little to find.
     gc.freeze()
     gc.set_threshold(10_000)
+    gc.enable()
 
 
 class Server(uvicorn.Server):

@@ -8,7 +8,7 @@ lazy import json
 lazy import tomllib
 lazy from pathlib import Path
 
-from unstall.commands.run.pointing import Pointer, by_variables, folders_upwards, text_of
+from unstall.commands.run.pointing import Pointer, by_variables, folders_upwards, profile_that_sets, text_of
 from unstall.commands.run.vendors import ANTHROPIC, OPENAI, VENDORS, Vendor
 
 _SCRIPT = os.path.join(os.path.dirname(__file__), "reroute.js")
@@ -32,7 +32,9 @@ def _claude(pointer: Pointer) -> None:
     if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in users | projects):
         pointer.notes.append("Claude Code was left alone, as its settings name an HTTP proxy. Export that instead.")
         return
-    pointer.environment[variable] = pointer.instead_of(os.environ.get(variable) or ANTHROPIC.url, ANTHROPIC)
+    given = os.environ.get(variable, "").strip()
+    if given or ANTHROPIC.name in pointer.overrides or not pointer.defers_to(profile_that_sets(ANTHROPIC)):
+        pointer.environment[variable] = pointer.instead_of(given or ANTHROPIC.url, ANTHROPIC)
     if any(_values(arguments, "--settings", "--setting-sources", "--restricted", "--safe-mode")):
         return
     # Whether a project's settings apply depends on whether it is trusted, so we leave those to Claude Code.

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import os
 import signal
 import socket
@@ -40,6 +41,7 @@ def run(command: list[str], upstreams: list[str], flags: dict[str, str]) -> NoRe
     tally, mistakes = Tally(), list[str]()
 
     def serve_or_stop() -> None:
+        gc.disable()  # It would slow the imports, which the command's first request may be waiting for.
         try:
             serve(listener, flags, pointer, tally)
         except UsageError as error:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote, urlsplit
 
-from unstall.commands.run.vendors import VENDORS, Vendor
+from unstall.commands.run.vendors import ANTHROPIC, VENDORS, Vendor
 from unstall.config.errors import UsageError
 from unstall.config.urls import DEFAULT, by_name
 
@@ -38,6 +38,12 @@ class Pointer:
     def instead_of(self, url: str, vendor: Vendor) -> str:
         return self.to(vendor) if vendor.name in self.overrides else self.via(url)
 
+    def defers_to(self, file: str | None) -> bool:
+        """Our variable would outrank a file's base URL. Nor can we follow the file: the command may never read it."""
+        if file:
+            self.notes.append(f"{file} sets a base URL, which was left alone. Export it, or give --upstream.")
+        return bool(file)
+
 
 def overrides(given: list[str], own: Vendor | None) -> dict[str, str]:
     """By vendor, the URL that `--upstream` puts in its place. `own` is the only one whose API the command speaks."""
@@ -63,14 +69,8 @@ def by_variables(pointer: Pointer) -> None:
         given = {name: url for name in vendor.variables if (url := os.environ.get(name, "").strip())}
         pointer.environment |= {name: pointer.instead_of(url, vendor) for name, url in given.items()}
         variable = vendor.variables[0]
-        if vendor.name in pointer.overrides:
-            pointer.environment[variable] = pointer.to(vendor)
-        elif given:
-            continue
-        elif file := _dotenv_that_sets(vendor):
-            # Our variable would outrank the file. Nor can we follow the file, which the command may never read.
-            pointer.notes.append(f"{file} sets a base URL, which was left alone. Export it, or give --upstream.")
-        else:
+        file = None if given else _dotenv_that_sets(vendor) or profile_that_sets(vendor)
+        if vendor.name in pointer.overrides or not (given or pointer.defers_to(file)):
             pointer.environment[variable] = pointer.to(vendor)
 
 
@@ -90,6 +90,18 @@ def text_of(*path: str) -> str:
             with open(name, encoding="utf-8-sig", errors="replace") as file:
                 return file.read()
     return ""
+
+
+def profile_that_sets(vendor: Vendor) -> str | None:
+    """A profile of Anthropic's SDKs with another address than the vendor's."""
+    if vendor is not ANTHROPIC:
+        return None
+    usual = os.path.expandvars("%APPDATA%/Anthropic") if os.name == "nt" else "~/.config/anthropic"
+    folder = os.path.join(os.path.expanduser(os.environ.get("ANTHROPIC_CONFIG_DIR") or usual), "configs")
+    other = re.compile(rf'"base_url"\s*:\s*"(?!({re.escape(vendor.url)}/?)?")')
+    with contextlib.suppress(OSError):
+        return next((each.path for each in list(os.scandir(folder)) if other.search(text_of(each.path))), None)
+    return None
 
 
 def _dotenv_that_sets(vendor: Vendor) -> str | None:
