@@ -159,6 +159,15 @@ async def test_raise_cap_doubles_the_cap_and_fallback_changes_the_model(wire, up
     assert [(retry[wire.cap], retry["model"]) for retry in retries(upstream)] == [(200, "m"), (100, "big")]
 
 
+@pytest.mark.parametrize("stall", [{"reasoning": "Hm."}, {"reasoning": "Hm.", "cut": True}, {"hidden": 5, "cut": True}])
+@pytest.mark.parametrize("most", [1, 2, 3])
+async def test_a_fallback_model_alone_gets_the_last_retry(wire, upstream, serve, stall, most):
+    upstream.respond = lambda asked: wire.reply(**{"text": "42"} if asked.json["model"] == "big" else stall)
+    response = await (await serve(fallback_model="big", max_retries=most)).ask(wire)
+    assert wire.read(response).text == "42"
+    assert [retry["model"] for retry in retries(upstream)] == [*["m"] * (most - 1), "big"]
+
+
 async def test_a_custom_nudge_is_sent_as_it_is(wire, upstream, serve):
     text = 'Go {on} %s $HOME \\n "now"'
     upstream.script(wire.reply("Hm."), wire.reply(text="42"))

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.clients.clients import CLIENTS, Codex, OpenaiNode, OpenaiPython, Shown, VercelAi
+from tests.clients.clients import CLIENTS, Codex, OpenaiNode, OpenaiPython, PydanticAi, Shown, VercelAi
 from tests.clients.model import Model, Move
 from tests.harness.wires import NUDGES
 from unstall.apis.chat.splice import ChatSplice
@@ -106,8 +106,11 @@ async def test_after_a_buffered_recovery_the_next_turn_needs_no_repair(form, scr
     assert (nudged(model), model.refused) == ([False, True, False], [])
 
 
-# Claude refuses a history with a turn of only thinking, with or without us.
-@cases(when=lambda form: not form.structured and form.api != "messages")
+# Claude refuses a history with a turn of only thinking, with or without us. pydantic-ai asks again by itself.
+@cases(
+    kinds=[kind for kind in CLIENTS if kind is not PydanticAi],
+    when=lambda form: not form.structured and form.api != "messages",
+)
 async def test_an_exhausted_recovery_takes_three_attempts_and_the_next_turn_finishes(form, script, connect):
     model = script(STALL, STALL, STALL, answer(form, "It is 43."))
 
@@ -168,5 +171,8 @@ async def test_keep_alives_during_a_slow_retry_do_no_harm(kind, form, script, co
         monkeypatch.setattr(splice, "keep_alive", counted(splice.keep_alive))
     model = script(Move(cut=True), *[Move("A draft.")] * form.structured, answer(form, "It is 42.", before=[enough]))
 
-    assert await (await connect(keep_alive=0.1)).converse("What is 6 x 7?") == [Shown("It is 42.")]
+    # With tools on offer, the default ladder would withhold this hasty answer as an early end.
+    client = await connect(keep_alive=0.1, steps_after_cap=["think_less"] if kind.call else None)
+
+    assert await client.converse("What is 6 x 7?") == [Shown("It is 42.")]
     assert nudged(model) == [False, *[True] * form.structured, True]

@@ -57,7 +57,7 @@ def after_stall(plan: Plan, cause: Cause, reader: Reader) -> Plan | None:
     if not plan.ladder:
         return None
     gently = column in ("cap", "loop") and custom is None and not plan.carry.text and not plan.tried_low_effort
-    if gently and request.thinking_low():
+    if gently and not _falls_back(plan) and request.thinking_low():
         return replace(plan, wanted="think_less", low_effort=True, tried_low_effort=True, correction=None)
     # A draft is only ever carried, so it must not be able to run a tool, and a retry must follow it.
     has_format = request.schema is not None and not request.has_tools
@@ -157,7 +157,7 @@ def _following(plan: Plan, reader: Reader | None, **changes: Any) -> Plan:
 
 def _next_step(plan: Plan, *, can_draft: bool = False) -> Plan:
     """The first step of the ladder that has not had its turn, or else the last."""
-    steps = plan.ladder
+    steps = ("fallback",) if _falls_back(plan) else plan.ladder
     if "draft" in plan.tried:
         steps = tuple(step for step in steps if step != "draft") or ("think_less",)
     elif not can_draft:
@@ -168,6 +168,11 @@ def _next_step(plan: Plan, *, can_draft: bool = False) -> Plan:
         if listed[step] > plan.tried.count(step):
             break
     return replace(plan, wanted=step, tried=(*plan.tried, step), low_effort=False, correction=None)
+
+
+def _falls_back(plan: Plan) -> bool:
+    """A default ladder leaves its last retry to `fallback_model`."""
+    return bool(plan.policy.fallback_model) and not plan.custom_ladder and plan.retries_left <= 0
 
 
 def _situation(plan: Plan) -> str:

@@ -52,7 +52,7 @@ class Policy(BaseModel):
         "instructions", description="where a stored turn's nudge goes: instructions, or input, where it stays"
     )
     thinking_off: Patch | None = Field(None, description="a JSON merge patch that turns thinking off")
-    fallback_model: Word | None = Field(None, description="the model for the fallback step")
+    fallback_model: Word | None = Field(None, description="the model for the last retry, or for the step fallback")
     recover_empty: Annotated[bool | Literal["auto"], BeforeValidator(_auto_or_boolean)] = Field(
         "auto",
         description="recover a reply with nothing at all: true, false, or auto, which does with tools or a format",
