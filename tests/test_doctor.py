@@ -10,9 +10,10 @@ import pytest
 
 from tests.harness.command import run
 from tests.harness.upstream import CUT, HANG, RESET, SSE, Reply, json_reply, refusal
-from tests.harness.wires import CHAT, RESPONSES, chunk, stream
+from tests.harness.wires import CHAT, MESSAGES, RESPONSES, chunk, stream
 from unstall.commands import client
-from unstall.commands.doctor.trials import ANSWER
+from unstall.commands.doctor.link import key_variable
+from unstall.commands.doctor.trials import ANSWER, is_right
 from unstall.commands.doctor.visit import Visit
 from unstall.config.errors import UsageError
 from unstall.config.settings import Settings
@@ -20,6 +21,7 @@ from unstall.proxy.pool import PROBATION_SECONDS
 
 NAME = "the[1].model"
 THOUGHT = "count."  # How the stall ends, and so what a retry carries.
+STREAMS = (CHAT, RESPONSES, MESSAGES)
 ORDER = [("order_labels", f'{{"bags": {ANSWER}}}')]
 
 
@@ -29,7 +31,7 @@ def model(answers, *, ends_early=lambda wire, body: False, apis=(CHAT,)):
     def respond(request):
         if request.method == "GET":
             return json_reply({"data": [{"id": NAME}]})
-        wire, body = CHAT if "chat" in request.target else RESPONSES, request.json
+        wire, body = next(each for each in STREAMS if request.target.endswith(each.path)), request.json
         answer = answers(wire, body) if wire in apis else refusal("Not found", 404)
         if isinstance(answer, Reply):
             return answer
@@ -65,13 +67,13 @@ def visit(upstream, capsys):
 
 async def test_the_doctor_says_first_what_it_will_ask_and_then_what_works(upstream):
     def answers(wire, body):
-        if "thinking" in body:
+        if "enable_thinking" in body:
             return refusal("Unknown\nfield sk-1")
         if "tools" in body and THOUGHT not in str(body):  # Meanwhile the pool sees that connections stay open.
             return replace(wire.reply(f"Let me think, and {THOUGHT}", cut=True), before=[PROBATION_SECONDS + 0.2])
         return effort_none(wire, body) or "tools" in body
 
-    upstream.respond = model(answers, apis=(CHAT, RESPONSES))
+    upstream.respond = model(answers, apis=STREAMS)
 
     status, out, progress = await run("doctor", "--upstream", f"{upstream.origin}/v1/", OPENAI_API_KEY=" sk-1\n")
 
@@ -81,10 +83,14 @@ async def test_the_doctor_says_first_what_it_will_ask_and_then_what_works(upstre
     assert {request.headers["authorization"] for request in upstream.requests} == {"Bearer sk-1"}
     assert all(request.json["stream"] for request in upstream.requests[1:])
     assert len({request.dropped for request in upstream.requests}) < len(upstream.requests) / 2  # Connections.
-    for api in ("chat", "responses"):
+    anthropic = {(r.headers.get("x-api-key"), r.headers.get("anthropic-version"), r.target) for r in upstream.requests}
+    assert [each for each in anthropic if each[0] or each[1]] == [("sk-1", "2023-06-01", MESSAGES.path)]
+    for api in ("chat", "responses", "messages"):
         assert re.search(rf"{api} +question +defaults +answered\n", out)
-        assert re.search(rf"{api} +question +think_less +effort none +no +5 +answered\n", out)
-        assert re.search(rf"{api} +question +think_less +thinking.type +refused: HTTP 400, Unknown field \.\.\.\n", out)
+        assert re.search(rf"{api} +question +think_less +default +no +5 +answered\n", out)
+        assert re.search(
+            rf"{api} +question +think_less +enable_thinking +refused: HTTP 400, Unknown field \.\.\.\n", out
+        )
         assert re.search(rf"{api} +question +nudge +yes +5 +stalled again\n", out)
         assert re.search(rf"{api} +job +defaults +no +5 +went on\n", out)
     assert "The defaults work" in out
@@ -129,6 +135,64 @@ async def test_the_doctor_does_not_praise_defaults_whose_every_reply_is_wrong(vi
         model(lambda wire, body: effort_none(wire, body) and "tools" not in body and wire.reply(text="7"))
     )
     assert re.search(r"defaults +answered wrongly", out) and "The defaults work" not in out
+
+
+async def test_the_doctor_does_not_praise_defaults_that_were_wrong_for_a_switch_that_was_right(visit):
+    right = model(effort_none)
+
+    def respond(request):  # Only the trial of the defaults comes straight from a proxy that recovers.
+        is_wrong = request.headers["x-unstall"] == "observe" and "x-unstall-retry" in request.headers
+        return CHAT.reply(text="7") if is_wrong else right(request)
+
+    out, _ = await visit(respond)
+    assert re.search(r"defaults +answered wrongly", out) and re.search(r"default +no +5 +answered\n", out)
+    assert "The defaults work" not in out
+
+
+@pytest.mark.parametrize("text", ["54", "**54** full bags, and 13 left over.", "931 / 17 = 54.76\nSo 54.\nDone!"])
+def test_a_right_answer_is_right_in_any_wording(text):
+    assert is_right(text)
+
+
+@pytest.mark.parametrize("text", ["", "154", "540", "54.76", "54 x 17 = 918\nThe answer is 13.", "54, rounded up: 55"])
+def test_a_wrong_answer_is_not_right_for_having_the_digits_in_it(text):
+    assert not is_right(text)
+
+
+async def test_the_defaults_work_for_a_model_that_can_only_think_less(visit):
+    def answers(wire, body):
+        if effort_none(wire, body):
+            return refusal("Unsupported value of reasoning_effort")
+        return "tools" in body or (wire.effort(body) == "low" and wire.reply("So.", ANSWER))
+
+    assert "The defaults work" in (await visit(model(answers)))[0]
+
+
+async def test_advice_to_fall_back_names_the_model(visit):
+    _, policy = await visit(model(lambda _, body: body["model"] == "big"), fallback_model="big")
+    assert (policy.steps_after_cap, policy.fallback_model) == (("fallback",), "big")
+
+
+async def test_an_api_that_a_gateway_closes_to_the_key_is_skipped(visit):
+    def answers(wire, body):
+        return refusal("Not for you", 403) if wire is MESSAGES else effort_none(wire, body)
+
+    assert "The defaults work" in (await visit(model(answers, apis=STREAMS)))[0]
+
+
+@pytest.mark.parametrize(
+    ("url", "vendor"),
+    [
+        ("https://api.anthropic.com", "ANTHROPIC"),
+        ("https://gateway.test/anthropic", "ANTHROPIC"),
+        ("http://gateway.test", "OPENAI"),
+        ("https://api.openai.com/v1", "OPENAI"),
+    ],
+)
+def test_anthropics_key_goes_only_where_anthropics_clients_send_it(monkeypatch, url, vendor):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "k")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", "https://gateway.test/anthropic")
+    assert key_variable(url) == f"{vendor}_API_KEY"
 
 
 async def test_the_doctor_advises_neither_defaults_nor_a_switch_nor_a_step_that_ends_a_job_early(visit):
@@ -192,7 +256,7 @@ async def test_each_failure_of_a_retry_is_a_row_of_the_table(visit):
         return switched and "tools" not in body and (failures.pop() if len(failures) > 1 else failures[0])
 
     out, _ = await visit(model(answers), upstream_timeout=2)
-    assert len(re.findall(r"think_less .* failed: ", out)) == 8 and "The defaults work" not in out
+    assert len(re.findall(r"think_less .* failed: ", out)) == 9 and "The defaults work" not in out
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from unstall.config.errors import UsageError
 from unstall.config.urls import ADDRESSES
 lazy from unstall.commands.check import check
 lazy from unstall.commands.demo.show import demo
-lazy from unstall.commands.doctor.visit import doctor
+lazy from unstall.commands.doctor.command import doctor
 lazy from unstall.commands.run.launch import run
 lazy from unstall.commands.serve import serve
 lazy from unstall.config.settings import TABLES, Settings
@@ -62,8 +62,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--upstream", metavar="URL", help="as for serve")
     add("--config", metavar="FILE", help="as for serve")
     add("--model", help="the model to try (default: the upstream's only one)")
-    add("--api-key", metavar="KEY", help="the upstream's key (default: OPENAI_API_KEY)")
-    add("--cap", type=int, default=256, help="the output tokens to allow (default: 256)")
+    add(
+        "--api-key",
+        metavar="KEY",
+        help="the upstream's key (default: OPENAI_API_KEY; for Anthropic, ANTHROPIC_API_KEY)",
+    )
+    add("--cap", type=int, help="the output tokens to allow (default: 256)")
+    add("--replay", metavar="FILE", help="try each step on a stall that --capture has kept")
     add("--fallback-model", metavar="MODEL", help="also try the step fallback, on this model")
     return parser
 

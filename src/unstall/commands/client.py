@@ -41,7 +41,6 @@ class Api(NamedTuple):
     format: Callable[[Json], Json]  # From a named schema.
     effort: Callable[[str], Json]
     quirks: Callable[[int], dict[str, Json]] = lambda cap: {}  # A word in a refusal, and the patch that answers it.
-    prefills: bool = False
 
     def reply(self, response: httpx.Response) -> Reply:
         reply = Reply(response)
@@ -127,7 +126,6 @@ CHAT = Api(
         "max_completion_tokens": {"max_tokens": None, "max_completion_tokens": cap},  # OpenAI's reasoning models
         "stream_options": {"stream_options": None},  # Servers that refuse the fields they do not know
     },
-    prefills=True,
 )
 RESPONSES = Api(
     "responses",
@@ -146,7 +144,7 @@ MESSAGES = Api(
     "messages",
     "/v1/messages",
     _read_messages,
-    ask=lambda history, cap: {"messages": history, "max_tokens": cap},
+    ask=lambda history, cap: {"messages": history, "max_tokens": cap, "thinking": {"type": "adaptive"}},
     tool=lambda tool: {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]},
     ran=lambda name, result: [
         {"role": "assistant", "content": [{"type": "tool_use", "id": "call00001", "name": name, "input": {}}]},
@@ -154,5 +152,6 @@ MESSAGES = Api(
     ],
     format=lambda schema: {"output_config": {"format": {"type": "json_schema", "schema": schema["schema"]}}},
     effort=lambda level: {"output_config": {"effort": level}},
+    quirks=lambda cap: {"thinking": {"thinking": None}},  # Servers that think unasked, and know no `adaptive`
 )
-APIS = (CHAT, RESPONSES)
+APIS = (CHAT, RESPONSES, MESSAGES)

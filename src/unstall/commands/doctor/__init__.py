@@ -1,1 +1,1 @@
-"""`unstall doctor`: provokes a stall on the user's own upstream, and tries each step and switch on it."""
+"""`unstall doctor`: tries each step and switch on a stall, which `visit` provokes or `replay` takes from a capture."""

@@ -3,35 +3,39 @@
 from collections.abc import Awaitable, Callable
 
 import httpx
-from fastapi import Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from unstall.commands.client import Reply
-from unstall.commands.doctor.trials import Trial
+from unstall.commands.doctor.trials import Retry, Trial
 
 # These describe one connection or one encoding of a body.
 _NOT_PASSED = ("host", "connection", "content-length", "content-encoding", "transfer-encoding")
+
+type Ask = Callable[[str, bytes | None, dict[str, str]], Awaitable[httpx.Response]]
 
 
 class Relay:
     """Answers attempt 1 with the stall, and sends the retries upstream, up to the trial's limit."""
 
-    def __init__(self, trial: Trial, stall: Reply, post: Callable[[bytes, dict[str, str]], Awaitable[Reply]]) -> None:
-        self._trial, self._post, self._unplayed = trial, post, [stall]
+    def __init__(self, trial: Trial, stall: httpx.Response, ask: Ask) -> None:
+        self._trial, self._ask, self._unplayed = trial, ask, [stall]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, trial = Request(scope, receive), self._trial
         body = await request.body()
-        # After a refusal the proxy would ask in another way, but the question's trials are each about one way.
-        refused = trial.task == "question" and any(retry.response.is_error for retry in trial.retries)
+        path = (scope["raw_path"] + b"?" + scope["query_string"]).decode().removesuffix("?")
+        headers = {name: value for name, value in request.headers.items() if name not in _NOT_PASSED}
         if self._unplayed:
-            answer = self._unplayed.pop().response
-        elif refused or len(trial.retries) >= trial.limit:
+            answer = self._unplayed.pop()
+        elif request.method == "GET":  # For a stored turn's earlier calls.
+            answer = await self._ask(path, None, headers)
+        # The proxy takes another step when the trial's is impossible or was refused, but that is another trial.
+        elif len(trial.retries) >= trial.limit or (trial.only and headers["x-unstall-step"] not in trial.only):
             answer = httpx.Response(429)
         else:
-            headers = {name: value for name, value in request.headers.items() if name not in _NOT_PASSED}
-            trial.retries.append(await self._post(body, headers))
-            answer = trial.retries[-1].response
+            answer = await self._ask(path, body, headers)
+            trial.retries.append(Retry(body, answer))
         response = Response(answer.content, answer.status_code)
         response.raw_headers += [(n.lower(), v) for n, v in answer.headers.raw if n.decode().lower() not in _NOT_PASSED]
         await response(scope, receive, send)

@@ -2,16 +2,15 @@
 
 import json
 
-from unstall.commands.doctor.trials import STEPS_BY_COST, Trial
+from unstall.commands.doctor.trials import DEFAULT_SWITCH, STEPS_BY_COST, Trial
+from unstall.wire.json import loads, merge
+
+HEADS = ("api", "task", "step", "switch", "thinks", "tokens", "result")
+FOR_A_FILE = "For a file given to `unstall serve --config`:"
 
 
-def table(trials: list[Trial]) -> str:
-    rows = [("api", "task", "step", "switch", "thinks", "tokens", "result")]
-    for trial in trials:
-        generated = any(retry.finish for retry in trial.retries)
-        thinks = "" if not generated else "yes" if trial.thought else "no"
-        tokens = str(sum(retry.tokens for retry in trial.retries) or "")
-        rows.append((trial.api.name, trial.task, trial.step, trial.switch, thinks, tokens, trial.result))
+def table(rows: list[tuple[str, ...]], heads: tuple[str, ...] = HEADS) -> str:
+    rows = [heads, *rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows)
 
@@ -20,15 +19,25 @@ def candidates(trials: list[Trial]) -> list[Trial]:
     """The trials that could be advised: the first switch that gave the right answer, then each step that did."""
     right = [t for t in trials if t.result == "answered"]
     # One right answer may be luck, but a model that no longer thinks has obeyed the switch.
-    own = _on_every_api([t for t in right if t.switch and "effort" not in t.switch and not t.thought], trials)
+    special = [t for t in right if t.switch not in ("", DEFAULT_SWITCH) and "effort" not in t.switch]
+    own = _on_every_api([t for t in special if not t.thought], trials)
     steps = _on_every_api([t for step in STEPS_BY_COST for t in right if t.step == step], trials)
     return [t for t in own if t.switch == own[0].switch] + steps
 
 
+def table_name(model: str) -> str:
+    glob = "".join(f"[{letter}]" if letter in "[*?" else letter for letter in model)
+    return f"[models.{quoted(glob or '*')}]"
+
+
+def quoted(text: str) -> str:
+    """As a TOML string that is safe for a terminal."""
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in json.dumps(text, ensure_ascii=False))
+
+
 def advice(model: str, trials: list[Trial]) -> str:
     """Valid TOML."""
-    glob = "".join(f"[{letter}]" if letter in "[*?" else letter for letter in model)
-    lines = [f"[models.{json.dumps(glob, ensure_ascii=False)}]", *_settings(trials)]
+    lines = [table_name(model), *_settings(trials)]
     if not any(trial.task == "job" for trial in trials):
         lines.append("# There was no stall in mid-job, so nothing was tried there. A lower --cap may provoke one.")
     return "\n".join(lines)
@@ -45,7 +54,8 @@ def _settings(trials: list[Trial]) -> list[str]:
         return [why, f"thinking_off = '{json.dumps(safe[0].settings['thinking_off'])}'"]
     if steps := list(dict.fromkeys(t.step for t in safe))[:2]:
         ladders = ("steps_after_cap", "steps_after_stop") if harmful else ("steps_after_cap",)
-        return [why, *(f"{ladder} = {json.dumps(steps)}" for ladder in ladders)]
+        fallback = [f"fallback_model = {quoted(t.settings['fallback_model'])}" for t in safe if t.step == "fallback"]
+        return [why, *(f"{ladder} = {json.dumps(steps)}" for ladder in ladders), *fallback[: "fallback" in steps]]
     nothing = "# Nothing that was tried can be advised. Try a larger --cap, or name another with --fallback-model."
     if harmful:
         return [why, nothing, "# Until then, a stall misleads an agent less than a false end.", 'mode = "observe"']
@@ -53,14 +63,15 @@ def _settings(trials: list[Trial]) -> list[str]:
 
 
 def _defaults_answer(trials: list[Trial]) -> bool:
-    """Whether on each API the default switch is obeyed, the defaults recover, and one of the two answers right."""
+    """Whether on each API the default switch is obeyed, and the defaults' own reply is right."""
     for api in {trial.api for trial in trials}:
         tried = {t.switch or t.step: t for t in trials if t.api == api and t.task == "question"}
-        defaults, none = tried["defaults"], tried["effort none"]
-        switch = tried["effort low"] if none.result.startswith("refused") else none
-        obeyed = switch.result.startswith("answered") and not none.thought
-        recovered = defaults.result.startswith(("answered", "no stall"))
-        if not (obeyed and recovered and "answered" in (defaults.result, switch.result)):
+        defaults, switch = tried["defaults"], tried[DEFAULT_SWITCH]
+        # Where thinking cannot be turned off, the proxy asks for less of it.
+        lowered = any(merge(body := loads(retry.body), api.effort("low")) == body for retry in switch.retries)
+        obeyed = switch.result.startswith("answered") and (lowered or not switch.thought)
+        right = (switch if defaults.result.startswith("no stall") else defaults).result == "answered"
+        if not (obeyed and right):
             return False
     return True
 

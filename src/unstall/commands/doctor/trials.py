@@ -1,10 +1,15 @@
 """What the doctor asks the model, which settings it tries, and how it judges what comes back."""
 
+import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple, get_args
+
+import httpx
 
 from unstall.apis.switches import SWITCHES
 from unstall.commands.client import Api, Reply
+from unstall.core.ladder import MAX_STEP_DOWNS
+from unstall.core.policy import Cause
 from unstall.wire.json import Json
 
 _STOCK = "37 crates of 23 bolts. It ships 148 bolts, receives 12 crates of 19, and packs all its bolts in bags of 17."
@@ -17,28 +22,44 @@ _TOOLS: list[Json] = [
     {"name": "order_labels", "description": "Order one label for each bag.", "parameters": _BAGS},
 ]
 FORMAT = {"name": "result", "strict": True, "schema": _BAGS | {"additionalProperties": False}}
-STEPS_BY_COST = ("nudge", "prefill", "raise_cap", "fallback", "resend")
-# The default ladder's two retries, and the four times that it may ask for less after a refusal.
-MOST_RETRIES = 6
+STEPS_BY_COST = ("nudge", "resume", "prefill", "raise_cap", "fallback", "resend")
+MOST_RETRIES = 2 + MAX_STEP_DOWNS  # The default ladder's two, and each time that it may ask for less after a refusal.
+DEFAULT_SWITCH = "default"  # Whichever the proxy chooses for the request.
+IMPOSSIBLE = "not possible here"
 
-Task = Literal["question", "job"]
+Task = Literal["question", "job", "replay"]
 
 
-@dataclass
+class Retry(NamedTuple):
+    body: bytes
+    response: httpx.Response
+
+
+@dataclass(eq=False)
 class Trial:
     api: Api
     task: Task
-    step: str  # Or `defaults`.
+    step: str  # Or a name for a whole ladder, such as `defaults`.
     switch: str = ""
     settings: Json = field(default_factory=dict)
     limit: int = 1  # The most requests that it may send upstream.
-    retries: list[Reply] = field(default_factory=list)  # The upstream's replies, as the relay saw them.
+    only: tuple[str, ...] = ()  # The steps that it is about. With none, any may be taken.
+    retries: list[Retry] = field(default_factory=list)  # As the relay saw them.
+    thought: bool | None = None  # None when nothing was generated.
+    tokens: int = 0
     result: str = ""
 
     @property
-    def thought(self) -> bool:
-        # A server echoes a prefill as if the model had thought it.
-        return self.step != "prefill" and any(retry.thought for retry in self.retries)
+    def row(self) -> tuple[str, ...]:
+        thinks = {None: "", True: "yes", False: "no"}[self.thought]
+        return self.api.name, self.task, self.step, self.switch, thinks, str(self.tokens or ""), self.result
+
+    def count(self, generations: list[tuple[bool, int]]) -> None:
+        """From each retry that came to an end: whether the model thought, and its tokens."""
+        if generations:
+            # A server echoes a prefill as if the model had thought it.
+            self.thought = self.step != "prefill" and any(thought for thought, _ in generations)
+            self.tokens = sum(tokens for _, tokens in generations)
 
     def in_job(self) -> Trial:
         """The settings that this trial would have the doctor advise, in mid-job, with a retry to spare."""
@@ -54,21 +75,35 @@ def request(api: Api, task: Task, cap: int) -> Json:
     return api.ask(history, cap) | {"tools": [api.tool(tool) for tool in _TOOLS]}
 
 
+def switches(api: Api) -> dict[str, Json]:
+    return {f"effort {level}": api.effort(level) for level in ("none", "low")} | {s.name: s.off for s in SWITCHES}
+
+
+def each_step(api: Api, fallback_model: str | None, *, has_format: bool, task: Task = "replay") -> list[Trial]:
+    """One trial for each step and switch, the cheapest first."""
+
+    def trial(*steps: str, switch: str = "", spare: int = 0, **more: object) -> Trial:
+        ladders = {f"steps_after_{cause}": steps for cause in get_args(Cause)} | {"max_retries": len(steps)}
+        return Trial(api, task, steps[0], switch, ladders | more, len(steps) + spare, steps)
+
+    return [
+        *[trial("draft", "think_less")] * has_format,  # A draft is never shown, so a step must follow it.
+        trial("think_less", switch=DEFAULT_SWITCH, spare=2),  # Where one is refused, the proxy tries the next.
+        *(trial("think_less", switch=name, thinking_off=patch) for name, patch in switches(api).items()),
+        *(trial(step, fallback_model=fallback_model) for step in STEPS_BY_COST if fallback_model or step != "fallback"),
+    ]
+
+
 def plan(api: Api, fallback_model: str | None) -> list[Trial]:
     """The trials on the question."""
+    defaults = Trial(api, "question", "defaults", limit=1 + MOST_RETRIES)
+    return [defaults, *each_step(api, fallback_model, has_format=True, task="question")]
 
-    def trial(*steps: str, switch: str = "", **more: object) -> Trial:
-        ladder = {"steps_after_cap": steps, "steps_after_stop": steps, "max_retries": len(steps)}
-        return Trial(api, "question", steps[0], switch, ladder | more, limit=len(steps))
 
-    switches = {f"effort {level}": api.effort(level) for level in ("none", "low")} | {s.name: s.off for s in SWITCHES}
-    return [
-        Trial(api, "question", "defaults", limit=1 + MOST_RETRIES),
-        *(trial("think_less", switch=name, thinking_off=patch) for name, patch in switches.items()),
-        trial("draft", "think_less"),  # A draft is never shown, so a step must follow it.
-        *map(trial, ["nudge", "resend", "raise_cap"] + ["prefill"] * api.prefills),
-        *([trial("fallback", fallback_model=fallback_model)] if fallback_model else []),
-    ]
+def is_right(text: str) -> bool:
+    """Whether the reply's last line with a number in it gives the answer. The working above may pass through it."""
+    lines = [numbers for line in text.splitlines() if (numbers := re.findall(r"\d+(?:\.\d+)?", line))]
+    return bool(lines) and ANSWER in lines[-1] and str(int(ANSWER) + 1) not in lines[-1]  # Not rounded up after all.
 
 
 def verdict(trial: Trial, reply: Reply, cut: bool) -> str:
@@ -80,6 +115,4 @@ def verdict(trial: Trial, reply: Reply, cut: bool) -> str:
         return f"failed: {report['reason']}" if "reason" in report else "stalled again"
     if trial.task == "job":
         return "went on" if "order_labels" in reply.calls else "called another tool" if reply.calls else "ended early"
-    if trial.step not in ("defaults", *report["steps"]):
-        return "not tried: there is no reasoning to carry"
-    return "answered" if ANSWER in reply.text else "answered until the cap" if cut else "answered wrongly"
+    return "answered" if is_right(reply.text) else "answered until the cap" if cut else "answered wrongly"
