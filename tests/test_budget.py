@@ -227,8 +227,9 @@ async def test_a_skipped_recovery_has_its_own_reason_everywhere(upstream, serve,
 
     assert (seen.reasoning, seen.unstall["reason"], len(upstream.requests)) == ("Hm.", reason, 2 + len(retries))
     assert (line["outcome"], line["reason"], line["attempts"]) == ("failed", reason, 1)
-    assert f'unstall_reasons_total{{outcome="failed",reason="{reason}"}} 1.0' in (await proxy.http.get("/metrics")).text
-    assert reason in (await proxy.http.get("/unstall/")).text
+    assert f'{{outcome="failed",reason="{reason}",upstream="default"}} 1.0' in (await proxy.http.get("/metrics")).text
+    words = {"retry_budget": "too many retries for this key", "retry_after": "asked for a long pause"}
+    assert words[reason] in (await proxy.http.get("/unstall/")).text
 
 
 async def test_with_on_exhausted_error_a_rate_limit_reaches_the_client_as_one(wire, upstream, serve):

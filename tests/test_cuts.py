@@ -183,4 +183,4 @@ async def test_with_nothing_to_carry_the_request_is_sent_again(upstream, proxy):
     first = stream(chunk(reasoning_details=[{"type": "reasoning.encrypted", "data": "x"}]), CUT)
     upstream.script(first, CHAT.reply(text="42"))
     assert CHAT.read(await proxy.ask(CHAT)).unstall["steps"] == ["resend"]
-    assert upstream.requests[1].json == upstream.requests[0].json
+    assert upstream.requests[1].json == CHAT.request(stream_options={"include_usage": True})
