@@ -191,6 +191,13 @@ async def test_a_mistake_is_named(words, status, message):
     assert (found, out, message in errors) == (status, "", True), errors
 
 
+async def test_a_mistake_is_named_even_if_the_command_will_not_stop():
+    async with started("run", "--mode", "fix", "sh", "-c", "trap '' TERM; exec sleep 100") as process:
+        assert b"--mode: should be" in await process.stderr.readline()
+        process.send_signal(signal.SIGUSR1)
+        assert await process.wait() == 2
+
+
 async def test_no_library_is_loaded_before_the_command_starts():
     _, _, errors = await run("run", "--", "/no/such/command", PYTHONPROFILEIMPORTTIME="1")
     loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in errors.splitlines() if "|" in line}

@@ -8,7 +8,7 @@ import pytest
 
 from unstall.config.errors import UsageError
 from unstall.config.settings import TABLES, Settings
-from unstall.config.sources import load
+from unstall.config.sources import load, load_one
 
 URL = "http://127.0.0.1:8000/v1"
 
@@ -97,6 +97,13 @@ def test_a_variable_as_people_type_it(given, name, typed, value):
 def test_named_upstreams_as_people_give_them(given, sources):
     urls = {name: own.upstream for name, own in given(**sources).by_upstream().items()}
     assert urls == {"default": URL, "my-b": "http://b/v1?k=1"}
+
+
+def test_the_doctor_picks_an_upstream_by_its_name(given):
+    given("[upstreams]\na = 'http://a'\nb = 'http://b'")
+    assert [load_one({"upstream": each}).upstream for each in ("B", "c=http://c", URL)] == ["http://b", "http://c", URL]
+    with pytest.raises(UsageError, match="or a or b"):
+        load_one({})
 
 
 def test_a_models_table_beats_an_upstreams_which_beats_the_rest(given):

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from typing import NoReturn
 
 from unstall.commands.run.agents import agent_for
@@ -17,6 +18,7 @@ from unstall.config.errors import UsageError
 from unstall.config.urls import ADDRESSES
 lazy from unstall.commands.run.proxy import serve
 
+_SECONDS_TO_END = 2
 _LOOPBACK = ("127.0.0.1", "localhost")
 
 
@@ -45,11 +47,13 @@ def run(command: list[str], upstreams: list[str], flags: dict[str, str]) -> NoRe
         try:
             serve(listener, flags, pointer, tally)
         except UsageError as error:
-            mistakes.extend([*str(error).splitlines(), "the command was stopped; none of its requests was sent"])
+            mistakes.extend([*str(error).splitlines(), "the command was told to stop; no request was passed on"])
         except Exception as error:
-            mistakes.append(f"the proxy failed with {type(error).__name__}, so the command was stopped")
+            mistakes.append(f"the proxy failed with {type(error).__name__}, so the command was told to stop")
         process.send(signal.SIGTERM)
         listener.close()
+        time.sleep(_SECONDS_TO_END)
+        _say(mistakes)  # The command ignores the signal, as a shell does.
 
     threading.Thread(target=serve_or_stop, name="proxy", daemon=True).start()
     status = process.wait()
