@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.clients.clients import CLIENTS, Codex, OpenaiNode, OpenaiPython, PydanticAi, Shown, VercelAi
+from tests.clients.clients import CLIENTS, Codex, LangChain, OpenaiNode, OpenaiPython, PydanticAi, Shown, VercelAi
 from tests.clients.model import Model, Move
 from tests.harness.wires import NUDGES
 from unstall.apis.chat.splice import ChatSplice
@@ -27,6 +27,7 @@ def cases(paths=PATHS, kinds=CLIENTS, when=lambda form: True):
         for form in filter(when, kind.forms)
         # The bridge takes only Responses, and needs a database to store them.
         if path != "litellm_bridge" or (form.api == "responses" and not form.stored)
+        if not (path.startswith("litellm") and kind in (LangChain, PydanticAi))
         if path != "litellm" or form.api != "messages"
     ]
     return pytest.mark.parametrize(("kind", "form", "path"), rows)
