@@ -125,7 +125,7 @@ async def test_what_came_before_a_cut_is_not_lost_behind_it(upstream):
     response = await client.send("GET", upstream.origin, [], b"")
     await upstream.requests[0].dropped.wait()
     await asyncio.sleep(0.05)
-    assert await response.read_all(6) == b"onetwo"
+    assert await response.read() == b"onetwo"
     response.close()
     await client.close()
 

@@ -71,8 +71,8 @@ PEERS = {
         verbatim=False,
         drops="reasoning",
     ),
-    # `Schedule` puts the Python in front.
-    "unstall": Peer(("-m", "unstall", "serve", "--upstream", "$upstream", "--port", "$port"), warm_up=0.4),
+    # `Schedule` puts the Python in front. For a second after each kind of reply, it reuses no connection at once.
+    "unstall": Peer(("-m", "unstall", "serve", "--upstream", "$upstream", "--port", "$port"), warm_up=3),
 }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unstall.core.commands import Failure
+from unstall.core.glance import Answer
 from unstall.core.reader import Reader
 from unstall.core.request import Request, Summary
 from unstall.core.splice import Splice
@@ -19,6 +20,7 @@ class Api:
     summary: type[Summary]
     request: type[Request]
     reader: type[Reader]
+    answer: type[Answer]
     splice: Callable[[Any, list[bytes], bool], Splice[Any]]  # From attempt 1's reader and unsent events, and `teed`.
     error: Callable[[Failure], Json]  # The body of an error of ours.
     exhausted_status: int = 400  # For `on_exhausted = "error"`: one that this API's clients show and do not retry.

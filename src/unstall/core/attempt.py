@@ -6,6 +6,7 @@ from collections.abc import Callable
 from unstall.core import loops
 from unstall.core.headers import ReplyHead
 from unstall.core.reader import Reader
+from unstall.core.skim import Skimmer
 from unstall.wire import sse
 from unstall.wire.json import UNREADABLE, Json, dumps, loads
 
@@ -18,8 +19,8 @@ class Attempt:
     So whatever goes wrong in reading, `take_all` can still give the client exactly what the upstream sent.
     """
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
+    def __init__(self, reader: Reader, clock: Callable[[], float] = float) -> None:
+        self.reader, self.skimmer = reader, Skimmer(reader, clock)
         self.head = ReplyHead(0, [])  # Until the headers come.
         self.streamed = False
         self.ended = False  # The upstream has sent all of it.
@@ -60,7 +61,7 @@ class Attempt:
     def read_next(self) -> int:
         """Read the oldest unread event, and return its kind."""
         self._hold(raw := self.unread.popleft())
-        return self.reader.event(raw)
+        return self.skimmer.read(raw)
 
     def finish(self) -> None:
         """Read what is left: a body that is not streamed, or a last event that lacks its blank line."""
@@ -70,11 +71,19 @@ class Attempt:
         elif self._splitter.rest and (self.reader.ending or _is_whole(bytes(self._splitter.rest))):
             self.unread.append(self._splitter.flush())
             self.read_next()
+        self.skimmer.catch_up()
+
+    @property
+    def loop_check_is_due(self) -> bool:
+        reader = self.reader
+        return reader.size + len(self.skimmer.gathered) >= self._next_loop_check and not (
+            reader.output or reader.ending
+        )
 
     def has_begun_to_loop(self) -> bool:
-        """Looks only once in a while, so it can be asked often."""
-        if self.reader.size < self._next_loop_check or self.reader.output or self.reader.ending:
+        if not self.loop_check_is_due:
             return False
+        self.skimmer.catch_up()
         self._next_loop_check = self.reader.size + loops.CHECK_EVERY
         return self.reader.loops()
 
@@ -89,6 +98,7 @@ class Attempt:
     def break_off(self) -> None:
         """The stream has broken, or gone silent. An event that it left unfinished is not read."""
         self.broken = self.finished = True
+        self.skimmer.catch_up()
 
     def rewrite(self, change: Callable[[list[Json]], bool]) -> None:
         """Let `change` edit a reply that is held whole. If it says that it did, read the reply again."""

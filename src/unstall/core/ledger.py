@@ -16,7 +16,7 @@ _TOOLS, _TOOL_CHARS = 8, 64  # The client chooses both, and they go into the log
 
 class Ledger:
     def __init__(self, client: ClientRequest, clock: Callable[[], float]) -> None:
-        self._outcome = Outcome(client.api.name, client.summary.model_name, client.mode, client.id)
+        self._outcome = client.outcome()
         self._clock = clock
         self._recovering_since: float | None = None
         self._open: tuple[Plan, Attempt] | None = None  # The retry that is under way, and so not in the outcome yet.

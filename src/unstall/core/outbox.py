@@ -46,7 +46,7 @@ class Outbox:
             if self._own_head:
                 commands.append(own_start(*self._own_head, outcome(), len(data)))
             else:
-                commands.append(_start(head, outcome(), length))
+                commands.append(upstream_start(head, outcome(), length))
         if data or self._ends:
             commands.append(Write(data, self._ends))
         if self._then is not None:
@@ -66,7 +66,7 @@ def with_turn_id(headers: Headers, outcome: Outcome) -> Headers:
     return [*(pair for pair in headers if pair[0] != TURN_HEADER), (TURN_HEADER, outcome.id.encode())]
 
 
-def _start(first: ReplyHead, outcome: Outcome, length: int | None) -> Start:
+def upstream_start(first: ReplyHead, outcome: Outcome, length: int | None) -> Start:
     """Attempt 1's status and headers, for a reply of `length` bytes if that is known."""
     headers, rewritten = first.headers, outcome.recovery_seconds is not None
     if rewritten or outcome.result == "undecided":  # The body is, or may yet become, another than they describe.

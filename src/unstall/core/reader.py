@@ -1,5 +1,6 @@
 """What one attempt has shown so far, in terms that all APIs share, and whether that is a stall."""
 
+import re
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Final, Literal, NamedTuple
 
@@ -35,6 +36,7 @@ class Call(NamedTuple):
 class Reader(ABC):
     INPUT_TOKENS: ClassVar[str]
     OUTPUT_TOKENS: ClassVar[str]
+    THOUGHT_TEXT: ClassVar[re.Pattern[bytes]]  # From `text_under`: finds the text in a reasoning delta.
 
     def __init__(self) -> None:
         self.output: Literal["text", "tool_call", "other_output"] | None = None
@@ -189,6 +191,11 @@ class Reader(ABC):
     def _end(self, ending: Ending) -> None:
         self._say(self.inline.flush())
         self.ending = self.ending or ending
+
+
+def text_under(*keys: str) -> re.Pattern[bytes]:
+    """Finds a JSON string that is not empty. Group 1 has it with its quotes, and group 2 without."""
+    return re.compile(rb'"(?:%b)": ?("((?:[^"\\\r\n]++|\\.)++)")' % "|".join(keys).encode())
 
 
 def count(value: object) -> int:

@@ -12,6 +12,7 @@ _CLOSERS = {
 }
 _MARKS = tuple(_CLOSERS)
 _PARTIAL_MARKS = frozenset(mark[:length] for mark in _MARKS for length in range(1, len(mark)))
+_FIRST_CHARS = frozenset(mark[0] for mark in _MARKS)
 _BLANKS = re.compile(r"\s*")
 _BLANK_CHARS = 256
 
@@ -74,6 +75,12 @@ class InlineThought:
 def _after_blanks(text: str, at: int) -> int:
     match = _BLANKS.match(text, at)
     return match.end() if match else at
+
+
+def may_be_markup(content: str) -> bool:
+    """Whether it takes an `InlineThought` to tell that the content has visible text."""
+    first = content.lstrip()[:1]
+    return not first or first in _FIRST_CHARS
 
 
 def without_thought(content: str) -> str:

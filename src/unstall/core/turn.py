@@ -54,7 +54,7 @@ class Turn:
         self._quiet_seconds = min(limits.keep_alive_seconds, client.patience / 3)  # Until a keep-alive is due.
         self._outbox, self._ledger = Outbox(), Ledger(client, clock)
         self._timers, self._room = Timers(), Room(limits, reserve)
-        self._first = FirstAttempt(client)
+        self._first = FirstAttempt(client, clock)
         self._recovery: Recovery | None = None  # From the stall on.
         self._fetch: Attempt | None = None  # While there is one, the upstream's events are its own.
         self._fetched: list[Call] | None = None  # Empty when the fetch gave nothing.
@@ -87,6 +87,10 @@ class Turn:
             timers.set_for = due
             commands.insert(0, SetTimer(due))
         return commands
+
+    def shortcut(self) -> Callable[[bytes], bool] | None:
+        """Until the next `handle`: a test for a piece that needs no `handle`, and goes to the client as it is."""
+        return self._first.skimmer.takes if self._first.is_flowing and not self._recovery else None
 
     def outcome(self) -> Outcome:
         return self._ledger.outcome(self._first)
@@ -122,7 +126,7 @@ class Turn:
         if attempt.reader.done and self._timers.stop_reading == inf:
             self._timers.stop_reading = self._clock() + LINGER_SECONDS
         self._unchecked_bytes += len(piece)
-        if self._unchecked_bytes >= _BYTES_BETWEEN_CHECKS and not self._outbox.closed:
+        if (self._unchecked_bytes >= _BYTES_BETWEEN_CHECKS or attempt.loop_check_is_due) and not self._outbox.closed:
             self._unchecked_bytes = 0
             self._check_size_and_loop(attempt)
 
@@ -153,6 +157,9 @@ class Turn:
     def _on_timer(self) -> None:
         now, timers = self._clock(), self._timers
         timers.set_for = inf
+        if skimmed_at := self._first.skimmer.took_at:  # Pieces that took the shortcut have moved no timer.
+            timers.idle = max(timers.idle, skimmed_at + self._client.policy.idle_timeout)
+            timers.keep_alive = max(timers.keep_alive, skimmed_at + self._quiet_seconds)
         if now >= timers.deadline:
             self._on_failure(Failure(504, "recovery_timeout", "no retry committed in time"))
         elif now >= timers.stop_reading:
@@ -232,7 +239,7 @@ class Turn:
         if body := self._client.api.repair(self._client.body, b"".join(self._first.held)):
             self._client = replace(self._client, body=body)
             self._ledger.note_repair()
-            self._first = FirstAttempt(self._client)
+            self._first = FirstAttempt(self._client, self._clock)
             self._outbox.then(Ask(body))
         else:
             self._release()

@@ -1,18 +1,20 @@
 """Attempt 1: passed to the client byte for byte, except for an ending that may turn out to be a stall's."""
 
+from collections.abc import Callable
+
 from unstall.core.attempt import Attempt
 from unstall.core.client import ClientRequest
 from unstall.core.reader import COMMIT, HOLD, NEUTRAL, START
 
 
 class FirstAttempt(Attempt):
-    def __init__(self, client: ClientRequest) -> None:
-        super().__init__(client.api.reader())
+    def __init__(self, client: ClientRequest, clock: Callable[[], float]) -> None:
+        super().__init__(client.api.reader(), clock)
         self._client = client
         self._recovers = client.mode == "recover"
         self.buffers = self._must_buffer()  # Reasoning is held back too.
         self.padded = False  # The white space before a JSON body has been sent on.
-        self._unsent = 0  # In `observe` mode a stream passes as it comes: all but so many bytes have been sent.
+        self._unsent = 0  # In `observe` mode, which holds nothing back: the bytes of the piece being read.
 
     @property
     def is_live(self) -> bool:
@@ -25,9 +27,14 @@ class FirstAttempt(Attempt):
     def may_be_repaired(self) -> bool:
         return self.head.status == 400 and self._recovers and self.head.readable and not self.streamed
 
+    @property
+    def is_flowing(self) -> bool:
+        """Whether the client has had all that has come, and that ended in a plain reasoning delta."""
+        return bool(self.skimmer.pattern) and not (self.held or self.unread or self.unfinished_bytes or self.finished)
+
     def watch(self, piece: bytes) -> bytes:
         """Read `piece` up to a commit, and return what the client can have, whatever follows."""
-        added, flowing = self.feed(piece), 0
+        added, flowing = self.feed(piece), 0  # How many of the held events the client can have.
         self._unsent = 0 if self._recovers else len(added)
         while self.unread:
             behind_held = len(self.held) > flowing

@@ -1,6 +1,7 @@
 """A client's connection: uvicorn serves it, and we cut it when the client is too slow, for which it has no option."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, cast
 
@@ -21,6 +22,7 @@ class Connection(asyncio.Protocol):
         self._awaits_headers = True
         self._progress = self._checks_stuck = 0
         self._last_seen: tuple[int, int] | None = None
+        self._on_left: Callable[[], None] | None = None
 
     def __enter__(self) -> None:
         """While a request is served, its own time-outs apply to what the client sends."""
@@ -30,6 +32,13 @@ class Connection(asyncio.Protocol):
 
     def __exit__(self, *_: object) -> None:
         self._requests -= 1
+        if not self._requests:
+            self._on_left = None
+
+    def watch_for_leaving(self, on_left: Callable[[], None]) -> None:
+        """For a request whose body has come. It spares each request a task that waits in `receive`."""
+        self._on_left = on_left
+        self._transport.resume_reading()  # The server may have paused it for a large body.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -50,6 +59,8 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         self._http.connection_lost(exc)
+        if self._on_left:
+            self._on_left()
         self._state["connection"] = nullcontext()  # Without the cycle, the connection is freed at once.
 
     def _check(self) -> None:

@@ -1,26 +1,26 @@
 """The client's side of one exchange: its body, its leaving, and our writes."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from starlette.types import Receive, Send
 
 from unstall.config.settings import Settings
 from unstall.core.headers import Headers
-from unstall.proxy.response import Response
+from unstall.proxy.connection import Connection
+from unstall.proxy.response import BROKEN, Response
 from unstall.proxy.watchdog import ClientGone, Watchdog
 
 _SLICE_BYTES = 256 * 1024
 
 
 class Downstream:
-    def __init__(self, receive: Receive, send: Send, settings: Settings) -> None:
-        self._receive, self._send = receive, send
+    def __init__(self, connection: Connection, receive: Receive, send: Send, settings: Settings) -> None:
+        self._connection, self._receive, self._send = connection, receive, send
         self.watchdog = Watchdog(settings)
         self.began = self.watchdog.now()
         self.body_ended = False
         self.started = False  # The status and the headers have left.
-        self._disconnect_task: asyncio.Task[None] | None = None
 
     async def read(self) -> bytes:
         """The next piece of the request's body."""
@@ -32,7 +32,8 @@ class Downstream:
         watchdog.waiting_for, watchdog.progress_at = "upstream", watchdog.now()
         if not message.get("more_body"):
             self.body_ended = True
-            self._disconnect_task = asyncio.create_task(self._watch_for_disconnect())
+            # After a disconnect the server's `send` returns as if nothing had happened.
+            self._connection.watch_for_leaving(self._on_left)
         piece: bytes = message.get("body", b"")
         return piece
 
@@ -46,13 +47,19 @@ class Downstream:
             self.watchdog.interrupt(gone)
             raise
 
-    async def relay(self, rest: Response) -> None:
-        """Pass the rest of a reply on unread, and end ours."""
-        watchdog = self.watchdog
-        while piece := await rest.read():
-            watchdog.progress_at = watchdog.now()
-            await self.write(piece)
-        await self.write(b"", last=True)
+    async def relay(self, reply: Response, passes: Callable[[bytes], bool] | None = None) -> bytes:
+        """Pass pieces on for as long as `passes` allows. Return the first that it refuses, or nothing at the end."""
+        watchdog, send, readany = self.watchdog, self._send, reply.readany
+        while True:  # Every token goes through here, so it makes no call that it can do without.
+            try:
+                piece = await readany()
+            except BROKEN:
+                piece = b""
+            if not (piece := piece or await reply.read()) or (passes and not passes(piece)):
+                return piece
+            watchdog.waiting_for = "write"
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+            watchdog.waiting_for, watchdog.progress_at = "upstream", watchdog.now()
 
     async def start(self, status: int, headers: Headers) -> None:
         self.started = True
@@ -77,12 +84,6 @@ class Downstream:
     def close(self) -> None:
         """Without a last write, the server then breaks the connection."""
         self.watchdog.stop()
-        if self._disconnect_task:
-            self._disconnect_task.cancel()
-            self._disconnect_task = None  # It refers back to this object, which would wait for the garbage collector.
 
-    async def _watch_for_disconnect(self) -> None:
-        # After a disconnect the server's `send` returns as if nothing had happened; only `receive` tells.
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
+    def _on_left(self) -> None:
         self.watchdog.interrupt(ClientGone())

@@ -1,8 +1,9 @@
 """The one loop that drives a turn. It carries out the turn's commands, tells it what happens, and decides nothing."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
+from unstall.core.client import ClientRequest
 from unstall.core.commands import (
     Abort,
     Ask,
@@ -18,6 +19,8 @@ from unstall.core.commands import (
     Write,
 )
 from unstall.core.headers import Headers, ReplyHead
+from unstall.core.outbox import upstream_start
+from unstall.core.outcome import Outcome
 from unstall.core.turn import Turn
 from unstall.proxy import forwarding
 from unstall.proxy.downstream import Downstream
@@ -26,23 +29,39 @@ from unstall.proxy.upstream import Sender
 from unstall.proxy.watchdog import Woken
 from unstall.telemetry.tape import Tape
 
+_BLOCKED_SECONDS = 0.1  # A timer that finds a write waiting for a slow client looks again after this time.
+
 
 class Driver:
     def __init__(
-        self, client: Downstream, sender: Sender, on_crash: Callable[[Exception], None], tape: Tape | None
+        self,
+        request: ClientRequest,
+        client: Downstream,
+        sender: Sender,
+        on_crash: Callable[[Exception], None],
+        tape: Tape | None,
     ) -> None:
-        self._tape = tape
+        self._request, self._tape = request, tape
         self._client, self._watchdog, self._sender, self._on_crash = client, client.watchdog, sender, on_crash
         self._sending: asyncio.Task[Event] | None = None  # In a task, so that a timer can ring before the headers.
         self._timer: asyncio.TimerHandle | None = None
         self._rang = self._waiting = False
+        self._turn: Turn | None = None
+        self._answered: Outcome | None = None  # Of an ordinary answer that came in one piece, and so had no `Turn`.
 
-    async def run(self, turn: Turn, url: str, headers: Headers, body: bytes) -> Response | None:
+    def outcome(self) -> Outcome:
+        return self._turn.outcome() if self._turn else self._answered or self._request.outcome()
+
+    async def run(self, new_turn: Callable[[], Turn], url: str, headers: Headers, body: bytes) -> Response | None:
         """Return attempt 1's reply if the rest of it is to be passed on unread; otherwise the client has had all."""
         client, sender = self._client, self._sender
+        event = await self._send("POST", url, headers, body)
+        early = sender.response.whole_body() if sender.response else b""
+        if isinstance(event, ReplyHead) and await self._pass_answer(event, early):
+            return None
+        turn = self._turn = new_turn()
         handle = self._tape.before(turn.handle) if self._tape else turn.handle
         try:
-            event = await self._wait_for(self._send("POST", url, headers, body))
             while True:
                 paused = False
                 for command in handle(event):
@@ -69,38 +88,50 @@ class Driver:
                             self._on_crash(command.error)
                         case Abort():
                             return None
-                event = Signal.RESUME if paused else await self._next_event()
+                if paused or early:
+                    event, early = early or Signal.RESUME, b""
+                else:
+                    event = await self._next_event(None if self._tape else turn.shortcut())
         finally:
             for pending in (self._timer, self._sending):
                 if pending:
                     pending.cancel()
             self._timer = self._sending = None
 
-    async def _next_event(self) -> Event:
+    async def _pass_answer(self, head: ReplyHead, body: bytes) -> bool:
+        """Pass the reply on if it is an ordinary answer, and say whether it was."""
+        if not (body and head.status == 200 and head.readable and (output := self._request.api.answer.in_body(body))):
+            return False
+        self._answered = self._request.outcome(head.status, output)
+        start = upstream_start(head, self._answered, len(body))
+        await self._client.start(start.status, start.headers)
+        await self._client.write(body, last=True)
+        return True
+
+    async def _next_event(self, shortcut: Callable[[bytes], bool] | None) -> Event:
         if self._rang:  # It rang during a write, so whatever has come meanwhile is read first.
             self._rang = False
             self._set_timer(0)
-        if not self._sending:
-            assert self._sender.response
-            return await self._wait_for(self._sender.response.read()) or Signal.END
-        event = await self._wait_for(asyncio.shield(self._sending))
-        if event is not Signal.TIMER:
-            self._sending.cancel()
-            self._sending = None
-        return event
-
-    async def _wait_for(self, upstream: Awaitable[Event]) -> Event:
-        watchdog, self._waiting = self._watchdog, True
+        watchdog, response, self._waiting = self._watchdog, self._sender.response, True
         try:
             with watchdog:
-                event = await upstream
+                if self._sending:
+                    event = await asyncio.shield(self._sending)
+                else:
+                    assert response
+                    event = (
+                        await (self._client.relay(response, shortcut) if shortcut else response.read()) or Signal.END
+                    )
         except Failure as failure:
-            return failure.with_traceback(None)
+            event = failure.with_traceback(None)
         except Woken:
             self._rang = False
             return Signal.TIMER
         finally:
             self._waiting = False
+        if self._sending:
+            self._sending.cancel()
+            self._sending = None
         watchdog.progress_at = watchdog.now()
         return event
 
@@ -117,6 +148,7 @@ class Driver:
             response = await self._sender.send(method, url, headers, body)
         except Failure as failure:
             return failure.with_traceback(None)
+        self._watchdog.progress_at = self._watchdog.now()
         return ReplyHead(response.status, response.headers)
 
     def _send_next(
@@ -133,6 +165,8 @@ class Driver:
         self._timer = asyncio.get_running_loop().call_later(max(at - self._watchdog.now(), 0.001), self._ring)
 
     def _ring(self) -> None:
+        if self._waiting and self._watchdog.waiting_for == "write":  # To interrupt it would lose a piece.
+            return self._set_timer(self._watchdog.now() + _BLOCKED_SECONDS)
         self._rang = True
         if self._waiting:
             self._watchdog.wake()

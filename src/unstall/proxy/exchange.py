@@ -48,7 +48,7 @@ class Exchange:
         self._proxy, self._settings, self._scope = proxy, proxy.settings, scope
         self._given: dict[bytes, bytes] = dict(scope["headers"])
         self._headers = forwarding.request_headers(scope, proxy.settings.add_forwarded)
-        self._client = Downstream(receive, send, proxy.settings)
+        self._client = Downstream(scope["state"]["connection"], receive, send, proxy.settings)
         self._sender = Sender()
         self._reservation = Reservation(proxy.memory)
         self._api = forwarding.watched_api(scope["method"], scope["path"])
@@ -92,6 +92,7 @@ class Exchange:
         if rest:
             self._reservation.release()  # The request and all that was read went with the calls above.
             await client.relay(rest)
+            await client.write(b"", last=True)
 
     async def _relay(self, url: str, start: bytes) -> Response:
         client = self._client
@@ -121,22 +122,28 @@ class Exchange:
             self._outcome = None
             return await self._relay(url, body)
         request = ClientRequest(api, content, summary, policy, mode, client.began, stated_patience(self._given), id)
-        limits = Limits(
-            settings.max_held_bytes, settings.max_event_bytes, settings.keep_alive, settings.connect_timeout
-        )
-        key = [*map(self._given.get, _KEY_HEADERS), self._scope["query_string"]]
-        budget = partial(self._proxy.budgets.get, key, self._upstream_name, settings.upstream, summary.model_name)
-        turn = Turn(request, limits, client.watchdog.now, reservation.hold, budget)
         tape = Tape(self._proxy.telemetry.shelf, content) if settings.capture else None
+        driver = Driver(request, client, self._sender, self._proxy.telemetry.crash, tape)
         try:
-            driver = Driver(client, self._sender, self._proxy.telemetry.crash, tape)
-            return await driver.run(turn, url, forwarding.watched_headers(self._headers, mode), body)
+            return await driver.run(
+                partial(self._turn, request), url, forwarding.watched_headers(self._headers, mode), body
+            )
         finally:
-            self._outcome = turn.outcome()
+            self._outcome = driver.outcome()
             if tape and settings.capture and self._outcome.cause:
                 self._capture = tape, settings.capture
             elif tape:
                 tape.drop()
+
+    def _turn(self, request: ClientRequest) -> Turn:
+        settings = self._settings
+        limits = Limits(
+            settings.max_held_bytes, settings.max_event_bytes, settings.keep_alive, settings.connect_timeout
+        )
+        key = [*map(self._given.get, _KEY_HEADERS), self._scope["query_string"]]
+        model = request.summary.model_name
+        budget = partial(self._proxy.budgets.get, key, self._upstream_name, settings.upstream, model)
+        return Turn(request, limits, self._client.watchdog.now, self._reservation.hold, budget)
 
     async def _fail(self, failure: Failure) -> None:
         """For a failure outside a turn's state machine: before it has begun, or in the rest of a reply."""

@@ -18,7 +18,7 @@ class Response:
     def __init__(self, reply: aiohttp.ClientResponse, monitor: Monitor) -> None:
         self.status = reply.status
         self.headers = reply_headers(reply.raw_headers)
-        self.ended = False
+        self.readany = reply.content.readany  # `read`, but it leaves the end and the errors to that.
         self._reply, self._monitor = reply, monitor
         self._rescued = bytearray()
         if not reply.content.is_eof():
@@ -33,16 +33,12 @@ class Response:
             if self._rescued:
                 return self._rescued.take_bytes()
             raise Failure(502, "upstream_cut", "the upstream broke off its reply") from None
-        piece = piece or self._rescued.take_bytes()
-        self.ended = not piece
-        return piece
+        return piece or self._rescued.take_bytes()
 
-    async def read_all(self, limit: int) -> bytes:
-        """The body, or about `limit` bytes of it."""
-        body = bytearray()
-        while len(body) < limit and (piece := await self.read()):
-            body += piece
-        return body.take_bytes()
+    def whole_body(self) -> bytes:
+        """The body, if all of it came with the headers. Otherwise nothing is read."""
+        content = self._reply.content
+        return content.read_nowait() if content.is_eof() and not content.exception() else b""
 
     def close(self) -> None:
         """Cancel what is left of the reply."""

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from unstall.apis.chat import shapes
-from unstall.core.reader import HOLD, NEUTRAL, THOUGHT, Call, Ending, Reader
+from unstall.core.reader import HOLD, NEUTRAL, THOUGHT, Call, Ending, Reader, text_under
 from unstall.wire import sse
 from unstall.wire.json import Json, Text, checked, dig, loads
 
@@ -36,6 +36,7 @@ _BLANK_BYTES = 16
 class ChatReader(Reader):
     INPUT_TOKENS = "prompt_tokens"
     OUTPUT_TOKENS = "completion_tokens"
+    THOUGHT_TEXT = text_under(*REASONING_TEXT)
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,5 +1,6 @@
 """Anthropic Messages."""
 
+from unstall.apis.messages.answer import MessagesAnswer
 from unstall.apis.messages.errors import error_body
 from unstall.apis.messages.read import MessagesReader
 from unstall.apis.messages.retry import MessagesRequest, MessagesSummary
@@ -13,6 +14,7 @@ MESSAGES = Api(
     MessagesSummary,
     MessagesRequest,
     MessagesReader,
+    MessagesAnswer,
     MessagesSplice,
     error_body,
     exhausted_status=424,  # Claude Code answers a 400 with up to twelve requests, whatever `x-should-retry` says.

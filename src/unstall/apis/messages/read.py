@@ -5,7 +5,7 @@ from typing import Any
 
 from unstall.apis.messages import blocks, shapes
 from unstall.apis.messages.blocks import THINKING, Block
-from unstall.core.reader import HOLD, NEUTRAL, START, THOUGHT, Call, Ending, Reader, count
+from unstall.core.reader import HOLD, NEUTRAL, START, THOUGHT, Call, Ending, Reader, count, text_under
 from unstall.wire.json import Json, Malformed, checked, dig
 
 INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
@@ -20,6 +20,7 @@ _CLAUDE_ID = re.compile(r"msg_(bdrk_|vrtx_)?01[0-9A-Za-z]{22}")
 class MessagesReader(Reader):
     INPUT_TOKENS = "input_tokens"
     OUTPUT_TOKENS = "output_tokens"
+    THOUGHT_TEXT = text_under("thinking")
 
     def __init__(self) -> None:
         super().__init__()

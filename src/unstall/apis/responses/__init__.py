@@ -1,6 +1,7 @@
 """Responses."""
 
 from unstall.apis.openai import error_body
+from unstall.apis.responses.answer import ResponsesAnswer
 from unstall.apis.responses.read import ResponsesReader
 from unstall.apis.responses.repair import repaired
 from unstall.apis.responses.retry import ResponsesRequest, ResponsesSummary
@@ -13,6 +14,7 @@ RESPONSES = Api(
     ResponsesSummary,
     ResponsesRequest,
     ResponsesReader,
+    ResponsesAnswer,
     ResponsesSplice,
     error_body,
     repair=repaired,

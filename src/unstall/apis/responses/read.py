@@ -4,7 +4,7 @@ from typing import Any
 
 from unstall.apis.responses import items, shapes
 from unstall.apis.responses.items import Item, Items
-from unstall.core.reader import HOLD, NEUTRAL, START, THOUGHT, Call, Reader
+from unstall.core.reader import HOLD, NEUTRAL, START, THOUGHT, Call, Reader, text_under
 from unstall.wire import sse
 from unstall.wire.json import Json, checked, dig
 
@@ -26,6 +26,7 @@ _SHAPES: dict[str, type[shapes.Event]] = {
 class ResponsesReader(Reader):
     INPUT_TOKENS = "input_tokens"
     OUTPUT_TOKENS = "output_tokens"
+    THOUGHT_TEXT = text_under("delta")
 
     def __init__(self) -> None:
         super().__init__()
