@@ -121,6 +121,7 @@ class Hop:
             raise SystemExit("Portkey listens on every interface, so peers start only under scripts/bench-speed.")
         # The caller's own settings would make the run something other than the defaults.
         env = {k: v for k, v in os.environ.items() if not k.startswith("UNSTALL_") and not k.lower().endswith("_proxy")}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
         began = time.monotonic()
         with log.open("ab") as file:
             self.launcher = subprocess.Popen(

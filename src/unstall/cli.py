@@ -4,6 +4,7 @@ import sys
 lazy import argparse
 lazy from importlib.metadata import version
 
+from unstall import startup
 from unstall.config.errors import UsageError
 from unstall.config.urls import ADDRESSES
 lazy from unstall.commands.check import check
@@ -18,6 +19,8 @@ def main() -> None:
     try:
         if sys.argv[1:2] == ["run"]:
             _run(sys.argv[2:])
+        if sys.argv[1:2] == ["serve"]:
+            startup.begin()
         flags = vars(_parser().parse_args())
         match flags.pop("command"):
             case "serve":
@@ -36,8 +39,10 @@ def main() -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
+    asks_version = any(word.startswith("--v") for word in sys.argv[1:2])
     parser = argparse.ArgumentParser(prog="unstall", description="Recovers turns in which a model only thought.")
-    parser.add_argument("--version", action="version", version=f"unstall {version('unstall')}")
+    # Looking the version up takes a twentieth of the start.
+    parser.add_argument("--version", action="version", version=f"unstall {version('unstall')}" if asks_version else "")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     for name, usage, purpose in (

@@ -63,6 +63,7 @@ def readers(data):
     """Any bytes can be read, as a body or as events."""
     for api in APIS:
         api.reader().body(data)
+        api.answer.in_body(data)
         reading = api.reader()
         for line in data.splitlines():
             reading.event(b"data: %b\n\n" % line)
@@ -80,6 +81,11 @@ def turn(data):
         return script[-1].reply, script[-1].breaks
 
     run = DryRun(case.wire, case.body, respond, case.policy, piece=case.piece, quiet=case.quiet)
+    api = next(api for api in APIS if api.name == case.wire.api)
+    for each in script:  # What passes for an ordinary answer at a glance is never taken for a stall.
+        if api.answer.in_body(each.reply.body):
+            (reading := api.reader()).body(each.reply.body)
+            assert reading.output or reading.problem
     if sent:
         assert sent[0] == case.body and run.outcome.result
         assert run.got.headers.get(b"content-length", b"%d" % len(run.got.content)) == b"%d" % len(run.got.content)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import signal
@@ -15,6 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from structlog.typing import FilteringBoundLogger
 
+from unstall import startup
 from unstall.config.errors import UsageError
 from unstall.proxy.connection import Connection
 from unstall.telemetry.logs import LibraryLogs
@@ -46,10 +46,7 @@ def prepare_process(log: FilteringBoundLogger) -> None:
         # Each stream takes two sockets, and the usual soft limit is 1,024.
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 10_240, hard))
-    # What is loaded by now stays for good, and a turn leaves next to no cycles, so the collector has little to find.
-    gc.freeze()
-    gc.set_threshold(10_000)
-    gc.enable()
+    startup.end()
 
 
 class Server(uvicorn.Server):

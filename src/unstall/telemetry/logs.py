@@ -6,10 +6,11 @@ import os
 from typing import Any, TextIO, cast
 
 import structlog
-from structlog.typing import FilteringBoundLogger, Processor
+from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
 from unstall.config.settings import Settings
 from unstall.telemetry.stderr import STDERR
+from unstall.wire.json import dumps
 
 
 def make_logger(settings: Settings, stream: TextIO | None = None) -> FilteringBoundLogger:
@@ -22,13 +23,18 @@ def make_logger(settings: Settings, stream: TextIO | None = None) -> FilteringBo
         renderer = structlog.dev.ConsoleRenderer(colors=terminal, repr_native_str=True, sort_keys=False, pad_event_to=9)
         processors += [structlog.processors.TimeStamper("%H:%M:%SZ"), renderer]
     else:
-        encode = json.JSONEncoder(separators=(",", ":")).encode
-        processors += [structlog.processors.TimeStamper("iso"), lambda _, __, fields: encode(fields)]
+        processors += [structlog.processors.TimeStamper("iso"), _as_json]
     wrapper: Any = structlog.make_filtering_bound_logger(settings.log_level)
     logger: FilteringBoundLogger = wrapper(structlog.WriteLogger(stream or cast(TextIO, STDERR)), processors, {})
     if not stream:
         STDERR.start(report=lambda lines: logger.error("dropped", lines=lines))
     return logger
+
+
+def _as_json(logger: object, level: str, fields: EventDict) -> str:
+    # Only the standard library escapes what is not ASCII, such as the line breaks of Unicode. It is the slower one.
+    line = dumps(fields)
+    return line.decode() if line.isascii() else json.dumps(fields, separators=(",", ":"))
 
 
 class LibraryLogs(logging.Handler):

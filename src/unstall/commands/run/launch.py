@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import gc
 import os
 import signal
 import socket
@@ -10,6 +9,7 @@ import threading
 import time
 from typing import NoReturn
 
+from unstall import startup
 from unstall.commands.run.agents import agent_for
 from unstall.commands.run.pointing import Pointer, overrides
 from unstall.commands.run.process import Command, end_with
@@ -43,7 +43,7 @@ def run(command: list[str], upstreams: list[str], flags: dict[str, str]) -> NoRe
     tally, mistakes = Tally(), list[str]()
 
     def serve_or_stop() -> None:
-        gc.disable()  # It would slow the imports, which the command's first request may be waiting for.
+        startup.begin()
         try:
             serve(listener, flags, pointer, tally)
         except UsageError as error:
