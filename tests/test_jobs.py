@@ -185,7 +185,7 @@ async def test_a_meant_silence_is_attempt_1s_own_ending_and_no_failure(wire, ups
     seen, line = wire.read(response), await proxy.turn()
     assert (seen.text, seen.reasoning, seen.cut) == ("", "Say nothing.", False) and "STAY" not in response.text
     assert (line["level"], line["outcome"], line["reason"]) == ("info", "left_alone", "meant_silence")
-    assert 'reason="meant_silence"} 1' in (await proxy.http.get("/metrics")).text
+    assert 'reason="meant_silence",upstream="default"} 1' in (await proxy.http.get("/metrics")).text
 
 
 @pytest.mark.parametrize("prefill", [{"text": "I have sent it."}, {"calls": [GET]}, {}])

@@ -72,7 +72,9 @@ PEERS = {
         drops="reasoning",
     ),
     # `Schedule` puts the Python in front. For a second after each kind of reply, it reuses no connection at once.
-    "unstall": Peer(("-m", "unstall", "serve", "--upstream", "$upstream", "--port", "$port"), warm_up=3),
+    "unstall": Peer(
+        ("-m", "unstall", "serve", "--config=/dev/null", "--upstream", "$upstream", "--port", "$port"), warm_up=3
+    ),
 }
 
 

@@ -56,8 +56,7 @@ class Driver:
         """Return attempt 1's reply if the rest of it is to be passed on unread; otherwise the client has had all."""
         client, sender = self._client, self._sender
         event = await self._send("POST", url, headers, body)
-        early = sender.response.whole_body() if sender.response else b""
-        if isinstance(event, ReplyHead) and await self._pass_answer(event, early):
+        if isinstance(event, ReplyHead) and await self._pass_answer(event):
             return None
         turn = self._turn = new_turn()
         handle = self._tape.before(turn.handle) if self._tape else turn.handle
@@ -88,19 +87,18 @@ class Driver:
                             self._on_crash(command.error)
                         case Abort():
                             return None
-                if paused or early:
-                    event, early = early or Signal.RESUME, b""
-                else:
-                    event = await self._next_event(None if self._tape else turn.shortcut())
+                event = Signal.RESUME if paused else await self._next_event(None if self._tape else turn.shortcut())
         finally:
             for pending in (self._timer, self._sending):
                 if pending:
                     pending.cancel()
             self._timer = self._sending = None
 
-    async def _pass_answer(self, head: ReplyHead, body: bytes) -> bool:
+    async def _pass_answer(self, head: ReplyHead) -> bool:
         """Pass the reply on if it is an ordinary answer, and say whether it was."""
-        if not (body and head.status == 200 and head.readable and (output := self._request.api.answer.in_body(body))):
+        response = self._sender.response
+        body = response.whole_body() if response and head.status == 200 and head.readable else b""
+        if not (body and (output := self._request.api.answer.in_body(body))):
             return False
         self._answered = self._request.outcome(head.status, output)
         start = upstream_start(head, self._answered, len(body))

@@ -20,7 +20,7 @@ class Response:
         self.headers = reply_headers(reply.raw_headers)
         self.readany = reply.content.readany  # `read`, but it leaves the end and the errors to that.
         self._reply, self._monitor = reply, monitor
-        self._rescued = bytearray()
+        self._rescued = bytearray()  # Taken from aiohttp, and not read yet.
         if not reply.content.is_eof():
             monitor.on_lost = self._on_lost
 
@@ -36,9 +36,11 @@ class Response:
         return piece or self._rescued.take_bytes()
 
     def whole_body(self) -> bytes:
-        """The body, if all of it came with the headers. Otherwise nothing is read."""
+        """The body, if all of it came with the headers. `read` still gives it too."""
         content = self._reply.content
-        return content.read_nowait() if content.is_eof() and not content.exception() else b""
+        body = content.read_nowait() if content.is_eof() and not content.exception() else b""
+        self._rescued += body
+        return body
 
     def close(self) -> None:
         """Cancel what is left of the reply."""

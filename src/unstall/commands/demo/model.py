@@ -56,6 +56,27 @@ async def responses(request: Request) -> Response:
     return _stream([{**event, "sequence_number": number} for number, event in enumerate(events)])
 
 
+@app.post("/v1/messages")
+async def messages(request: Request) -> Response:
+    kind, text = ("text", ANSWER) if await _is_retry(request) else ("thinking", THOUGHT)
+    block = {"type": kind, kind: text} | ({"signature": ""} if kind == "thinking" else {})
+    head = {"id": "msg_demo", "type": "message", "role": "assistant", "model": "scripted"}
+    ending = {"stop_reason": "end_turn", "stop_sequence": None}
+    usage = {"input_tokens": len(_words(QUESTION)), "output_tokens": len(_words(text))}
+    if not (await request.json()).get("stream"):
+        return JSONResponse({**head, "content": [block], **ending, "usage": usage})
+    deltas = [{"type": f"{kind}_delta", kind: word} for word in _words(text)]
+    events: list[Json] = [
+        {"type": "message_start", "message": {**head, "content": [], "usage": usage}},
+        {"type": "content_block_start", "index": 0, "content_block": {**block, kind: ""}},
+        *({"type": "content_block_delta", "index": 0, "delta": delta} for delta in deltas),
+        {"type": "content_block_stop", "index": 0},
+        {"type": "message_delta", "delta": ending, "usage": usage},
+        {"type": "message_stop"},
+    ]
+    return _stream(events)
+
+
 async def _is_retry(request: Request) -> bool:
     return THOUGHT.encode() in await request.body()
 
