@@ -14,7 +14,7 @@ import httpx
 import pytest
 
 from tests.harness.upstream import refusal
-from tests.harness.wires import CHAT, RESPONSES
+from tests.harness.wires import CHAT, MESSAGES
 from tests.test_deploy import DASHBOARD, DEPLOY, QUERIES, ROOT, eventually, free_port, process, server
 from unstall.core.outcome import Outcome
 
@@ -92,7 +92,7 @@ async def test_the_images_command_serves_without_root_in_a_clean_environment(ima
 
 
 async def send_every_kind_of_turn(proxy, upstream):
-    for wire in (CHAT, RESPONSES):
+    for wire in (CHAT, MESSAGES):
         for replies in (
             [wire.reply(text="hi")],
             [wire.reply("hm"), wire.reply(text="42")],
@@ -133,8 +133,8 @@ async def test_every_query_has_data_in_a_real_prometheus(serve, upstream, tmp_pa
             return {rule["name"]: rule["state"] != "inactive" for rule in group["rules"]}
 
         await eventually(lambda: values("up"), any)
-        upstream.script(CHAT.reply(text="hi"), RESPONSES.reply(text="hi"))
-        for wire in (CHAT, RESPONSES):
+        upstream.script(CHAT.reply(text="hi"), MESSAGES.reply(text="hi"))
+        for wire in (CHAT, MESSAGES):
             await proxy.ask(wire, wire.request(model='odd "name"\\\n'))
         await eventually(lambda: values("sum(unstall_turns_total) == 2"), any)
         assert not any((await alerts()).values())

@@ -109,7 +109,7 @@ async def test_a_replay_advises_nothing_that_did_not_work(capture, replay, reply
 )
 async def test_the_advice_is_for_the_captured_cause(capture, replay, stall, cause):
     file = await capture(CHAT, CHAT.request(schema={"type": "object"}), stall)
-    _, models = await replay(file, lambda _: CHAT.reply(text="{}"))
+    _, models = await replay(file, lambda _: CHAT.reply(text="{}"), max_retries=0)
     assert [*models["m"]] == [f"steps_after_{cause}"]
 
 
@@ -185,7 +185,7 @@ async def test_a_wrong_key_or_address_costs_one_request(upstream, replay, reply,
 async def test_the_command_replays_the_first_formats_sample(upstream):
     upstream.respond = lambda _: CHAT.reply(text="42")
     status, out, _ = await run("doctor", "--upstream", upstream.origin, "--replay", str(SAMPLE), OPENAI_API_KEY="sk-1")
-    assert status == 0 and "Your settings recovered it" in out
+    assert status == 0 and "Your settings recovered it" in out and "\nsteps_after" not in out
     assert {request.headers["authorization"] for request in upstream.requests} == {"Bearer sk-1"}
 
 

@@ -56,6 +56,7 @@ async def test_a_stalled_turns_line_tells_of_each_request(serve, upstream):
 
     line, own = await proxy.turn(), {"model": "m", "status": 200}
     assert (line["session"], line["after_tools"], line["attempts"], line["upstream"]) == ("s1", ["send"], 4, "default")
+    assert line["unmetered"] == 1  # A request that was refused has no unknown cost.
     assert line["requests"] == [
         {"step": "first", **own, "ending": "cap", "upstream_request_id": "req_1"}
         | {"input_tokens": 100, "cached_tokens": 0, "output_tokens": 70},

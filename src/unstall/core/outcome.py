@@ -120,7 +120,7 @@ class Outcome(Struct, frozen=True):
             "steps": self.steps,
             "attempts": self.attempts,
             "billed_usage": {**usage, "total_tokens": sum(usage.values())}
-            if billed.unmetered < self.attempts
+            if any(usage.values()) or not billed.unmetered
             else None,
         }
         optional = {"reason": self.reason, "unmetered": billed.unmetered, "cut_short": self.cut_short}

@@ -50,7 +50,8 @@ class Bill(Struct, frozen=True):
         counts = (dig(reader.usage, *path) for path in _CACHED)
         cached = next((count for count in counts if isinstance(count, int) and 0 < count < 2**53), 0)
         costs = _money(dig(reader.usage, "cost")), _money(attempt.head.fields.get(COST_HEADER))
-        return cls(taken, made + reader.unlisted_tokens(), cached, *costs, int(reader.usage is None))
+        is_free = 400 <= attempt.head.status < 500 and not reader.ending  # It was refused before any work.
+        return cls(taken, made + reader.unlisted_tokens(), cached, *costs, int(reader.usage is None and not is_free))
 
 
 class Sent(Struct, frozen=True):

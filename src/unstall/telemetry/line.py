@@ -72,7 +72,7 @@ def _of_request(sent: Sent) -> Json:
         upstream_request_id=sent.request_id,
         error_code=sent.error_code,
     )
-    if (bill := sent.bill) and not bill.unmetered:
+    if (bill := sent.bill) and (bill.input or bill.output):
         request |= {"input_tokens": bill.input, "cached_tokens": bill.cached, "output_tokens": bill.output}
     return request
 

@@ -158,9 +158,12 @@ class Replay:
         if best.step == "fallback":
             settings.append(f"fallback_model = {report.quoted(best.settings['fallback_model'])}")
         if self._request.tool_names and not self._called:
-            why = "# No try called a tool. If the reply above rightly ends the job, and only then, use:"
-            return [*lines, why, *(f"# {line}" for line in settings)]
-        return [*lines, f"# {'So did this' if lines else 'This recovered it'}; check its reply above.", *settings]
+            condition = "No try called a tool. If the reply above rightly ends the job, and only then, use:"
+        elif lines:
+            condition = "If they often fail, and its reply above is right, try:"
+        else:
+            return ["# This recovered it; check its reply above.", *settings]
+        return [*lines, *(f"# {line}" for line in (condition, *settings))]
 
 
 def _in_words(outcome: Outcome) -> str:
