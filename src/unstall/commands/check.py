@@ -45,7 +45,8 @@ def _name(place: tuple[str, ...]) -> str:
 
 def _value(place: tuple[str, ...], value: object) -> str:
     if place[-1] in ("upstream", "url"):
-        value = shown(str(value)) + "?..." * ("?" in str(value)) or None
+        url = str(value)
+        value = f"{shown(url)}?..." if "?" in url else url or None
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return "unset" if value is None else json.dumps(value)

@@ -11,11 +11,12 @@ from unstall.commands.doctor.visit import Visit
 from unstall.config.errors import UsageError
 from unstall.config.settings import Settings
 from unstall.config.sources import Sources, load_one
+from unstall.core.request import PROBE_TOKENS
 from unstall.core.values import bare
 from unstall.telemetry.har import Stall
 
 _USUAL_CAP = 256
-_LEAST_CAP = 65  # The proxy takes a smaller cap for a probe, and leaves the turn alone.
+_LEAST_CAP = PROBE_TOKENS + 1
 
 
 def doctor(model: str | None, api_key: str | None, cap: int | None, replay: str | None, **flags: str | None) -> None:

@@ -60,12 +60,12 @@ class Replay:
             raise UsageError("the capture's request is not one that unstall can retry") from None
         self._model = str(self._body.get("model") or "")
         self._trials = self._plan(asking, settings.policy(self._model))
-        fetches = len(self._trials) * bool(self._request.previous_id)
+        fetches = len(self._trials) if self._request.previous_id else 0
         self._link = Link(settings, key, sum(trial.limit for trial in self._trials) + fetches)
         self._headers = dict(_kept([(name, stall.headers[name]) for name in _HEADERS if name in stall.headers]))
         self._headers |= self._link.key_headers(*(name for name in _KEY_HEADERS if name in stall.headers))
         self._first = httpx.Response(stall.status, headers=_kept(stall.reply_headers), content=stall.reply)
-        self._called: list[Trial] = []
+        self._called: list[Trial] = []  # Those that recovered the turn with a tool call.
         self._whole: list[Trial] = []  # Those that recovered the turn, with a reply that no cap cut.
 
     async def run(self) -> None:
@@ -101,7 +101,7 @@ class Replay:
     def _own_path(self, upstream: str) -> str | None:
         """The captured path below this upstream's, which matters where it names a deployment, as on Azure."""
         captured, base = urlsplit(self._stall.url), urlsplit(upstream).path
-        path = captured.path.removeprefix(base) + f"?{captured.query}" * bool(captured.query)
+        path = captured.path.removeprefix(base) + (f"?{captured.query}" if captured.query else "")
         fits = captured.path.startswith(f"{base}/") and self._api.watches(captured.path.rstrip("/"))
         return path if fits and path.isascii() and path.isprintable() else None
 
@@ -116,8 +116,10 @@ class Replay:
         if not (outcome and outcome.cause):
             return "not taken for a stall"
         if outcome.result == "recovered":
-            self._called += [trial] * bool(reply.calls())
-            self._whole += [trial] * (not outcome.cut_short)
+            if reply.calls():
+                self._called.append(trial)
+            if not outcome.cut_short:
+                self._whole.append(trial)
             calls = ", ".join(f"{call.name}({call.arguments})" for call in reply.calls())
             said = f"calls {calls}" if calls else f"{'cut by the cap' if outcome.cut_short else 'says'}: {reply.text}"
             return one_line(said, _SHOWN_CHARS)
@@ -142,7 +144,7 @@ class Replay:
     def _advice(self) -> list[str]:
         # Where a try went on with the job, one that only spoke has ended it too soon.
         good = [trial for trial in self._trials if trial in (self._called or self._whole)]
-        lines = ["# Your settings recovered it this time."] * (self._trials[0] in good)
+        lines = ["# Your settings recovered it this time."] if self._trials[0] in good else []
         # A switch that left the model thinking did nothing that the default one would not.
         others = [
             trial for trial in good if trial.only and not (trial.switch in trials.switches(trial.api) and trial.thought)

@@ -54,8 +54,11 @@ def _settings(trials: list[Trial]) -> list[str]:
         return [why, f"thinking_off = '{json.dumps(safe[0].settings['thinking_off'])}'"]
     if steps := list(dict.fromkeys(t.step for t in safe))[:2]:
         ladders = ("steps_after_cap", "steps_after_stop") if harmful else ("steps_after_cap",)
-        fallback = [f"fallback_model = {quoted(t.settings['fallback_model'])}" for t in safe if t.step == "fallback"]
-        return [why, *(f"{ladder} = {json.dumps(steps)}" for ladder in ladders), *fallback[: "fallback" in steps]]
+        lines = [why, *(f"{ladder} = {json.dumps(steps)}" for ladder in ladders)]
+        if "fallback" in steps:
+            model = next(t.settings["fallback_model"] for t in safe if t.step == "fallback")
+            lines.append(f"fallback_model = {quoted(model)}")
+        return lines
     nothing = "# Nothing that was tried can be advised. Try a larger --cap, or name another with --fallback-model."
     if harmful:
         return [why, nothing, "# Until then, a stall misleads an agent less than a false end.", 'mode = "observe"']

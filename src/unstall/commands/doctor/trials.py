@@ -86,8 +86,9 @@ def each_step(api: Api, fallback_model: str | None, *, has_format: bool, task: T
         ladders = {f"steps_after_{cause}": steps for cause in get_args(Cause)} | {"max_retries": len(steps)}
         return Trial(api, task, steps[0], switch, ladders | more, len(steps) + spare, steps)
 
+    drafts = [trial("draft", "think_less")] if has_format else []  # A step must follow a draft that is not the answer.
     return [
-        *[trial("draft", "think_less")] * has_format,  # A draft is never shown, so a step must follow it.
+        *drafts,
         trial("think_less", switch=DEFAULT_SWITCH, spare=2),  # Where one is refused, the proxy tries the next.
         *(trial("think_less", switch=name, thinking_off=patch) for name, patch in switches(api).items()),
         *(trial(step, fallback_model=fallback_model) for step in STEPS_BY_COST if fallback_model or step != "fallback"),
