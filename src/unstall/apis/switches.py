@@ -88,7 +88,7 @@ class SwitchedRequest(Request):
     def thinking_low(self) -> list[Json]:
         patch = self._effort("low")
         if self.updated_effort:
-            return [patch] * (self.updated_effort not in ("none", "minimal", "low"))
+            return [] if self.updated_effort in ("none", "minimal", "low") else [patch]
         effort = self.body.get("reasoning_effort") or dig(self.body, "reasoning", "effort")
         return [] if effort in ("none", "minimal") or merge(self.body, patch) == self.body else [patch]
 

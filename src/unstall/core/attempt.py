@@ -19,13 +19,14 @@ class Attempt:
     So whatever goes wrong in reading, `take_all` can still give the client exactly what the upstream sent.
     """
 
-    def __init__(self, reader: Reader, clock: Callable[[], float] = float) -> None:
+    def __init__(self, reader: Reader, clock: Callable[[], float] = lambda: 0.0) -> None:
+        """Only attempt 1 needs a `clock`, for the pieces that take `Turn.shortcut`."""
         self.reader, self.skimmer = reader, Skimmer(reader, clock)
         self.head = ReplyHead(0, [])  # Until the headers come.
         self.streamed = False
-        self.ended = False  # The upstream has sent all of it.
-        self.broken = False
-        self.finished = False  # We read no more of it: it has ended, or only its last event mattered.
+        self.upstream_done = False  # Nothing more will come from the upstream.
+        self.broken = False  # The stream broke off, or went silent.
+        self.reading_done = False  # We read no more. That can come first: after the last event, nothing matters.
         self.held: deque[bytes] = deque()  # Events that were read, or the pieces of a body that is not streamed.
         self.unread: deque[bytes] = deque()
         self._held_bytes, self._next_loop_check = 0, loops.CHECK_EVERY
@@ -65,7 +66,7 @@ class Attempt:
 
     def finish(self) -> None:
         """Read what is left: a body that is not streamed, or a last event that lacks its blank line."""
-        self.finished = True
+        self.reading_done = True
         if not self.streamed:
             (self.reader.body if self.head.status == 200 else self.reader.error_body)(b"".join(self.held))
         elif self._splitter.rest and (self.reader.ending or _is_whole(bytes(self._splitter.rest))):
@@ -91,13 +92,13 @@ class Attempt:
         """Take no more from the upstream, and end the stream as a spent cap would."""
         self._splitter = sse.Splitter()
         self.feed(self.reader.cap_ending())
-        self.ended = True
+        self.upstream_done = True
         while self.unread:
             self.read_next()
 
     def break_off(self) -> None:
         """The stream has broken, or gone silent. An event that it left unfinished is not read."""
-        self.broken = self.finished = True
+        self.broken = self.reading_done = True
         self.skimmer.catch_up()
 
     def rewrite(self, change: Callable[[list[Json]], bool]) -> None:

@@ -15,16 +15,16 @@ MAX_STEP_DOWNS = 4
 _SHOWN_CHARS = 4000  # Of a rejected retry's output.
 
 # The default ladders, by the situation and by what ended the last attempt. `_situation` takes the first row that fits.
-#   nothing to carry: after a cap or a loop, `think_less` first asks for effort `low`, since no thinking would be a guess.
-#   own move: the request offers tools, and the server is one of `servers`, which go on with a thought.
-#   a format: it leaves no room to finish the work in the reply.
+#   nothing to carry: after a cap or a loop, `think_less` first asks for effort `low`: with no thinking, a model guesses.
+#   tools, can resume: the request offers tools, and the server is one of `servers.SERVERS`, which go on with a thought.
+#   structured output: the format leaves the model no room to finish its work in the reply.
 # fmt: off
 _CAUSES =                ("stop",               "cap",               "loop",             "cut",              "empty")
 _TABLE = {
     "nothing to carry":  ("nudge think_less",   "think_less",        "think_less",       "resend nudge",     "resend nudge"),
-    "own move":          ("prefill think_less", "resume think_less", "think_less nudge", "resume nudge",     "nudge"),
-    "a format":          ("nudge think_less",   "draft think_less",  "draft think_less", "nudge nudge",      "nudge"),
-    "words":             ("nudge think_less",   "think_less nudge",  "think_less nudge", "nudge think_less", "nudge"),
+    "tools, can resume": ("prefill think_less", "resume think_less", "think_less nudge", "resume nudge",     "nudge"),
+    "structured output": ("nudge think_less",   "draft think_less",  "draft think_less", "nudge nudge",      "nudge"),
+    "otherwise":         ("nudge think_less",   "think_less nudge",  "think_less nudge", "nudge think_less", "nudge"),
 }
 # fmt: on
 DEFAULTS: dict[tuple[str, str], Any] = {
@@ -37,27 +37,27 @@ DEFAULTS: dict[tuple[str, str], Any] = {
 def after_stall(plan: Plan, cause: Cause, reader: Reader) -> Plan | None:
     """None when this cause has no ladder."""
     policy, request, custom = plan.policy, plan.request, plan.policy.custom_ladder(cause)
-    column = cause
+    treated_as = cause
     if cause == "empty" and custom is None and policy.recover_empty is True:  # Then it counts as any clean stop.
-        column, custom = "stop", policy.steps_after_stop
-    if column == "stop" and policy.steps_after_cap is None and _has_hidden_cap(reader):
-        column = "cap"
-    capped = column in ("cap", "loop", "cut")  # The thought did not come to its own end.
+        treated_as, custom = "stop", policy.steps_after_stop
+    if treated_as == "stop" and policy.steps_after_cap is None and _has_hidden_cap(reader):
+        treated_as = "cap"
+    interrupted = treated_as in ("cap", "loop", "cut")  # The thought did not come to its own end.
     can_be_silent = bool(request.tool_names) and request.schema is None and request.forced_tool is None
     plan = _following(
         plan,
         reader,
         cause=cause,
         custom_ladder=custom is not None,
-        unfinished=capped or (plan.unfinished and not reader.thought),
-        may_be_silent=plan.may_be_silent if plan.ladder else can_be_silent and not capped and policy.nudge is None,
+        unfinished=interrupted or (plan.unfinished and not reader.thought),
+        may_be_silent=plan.may_be_silent if plan.ladder else can_be_silent and not interrupted and policy.nudge is None,
     )
-    situation = "words" if column == "empty" and not request.RESENDS_EMPTY else _situation(plan)
-    plan = replace(plan, ladder=DEFAULTS[situation, column] if custom is None else custom)
+    situation = "otherwise" if treated_as == "empty" and not request.RESENDS_EMPTY else _situation(plan)
+    plan = replace(plan, ladder=DEFAULTS[situation, treated_as] if custom is None else custom)
     if not plan.ladder:
         return None
-    gently = column in ("cap", "loop") and custom is None and not plan.carry.text and not plan.tried_low_effort
-    if gently and not _falls_back(plan) and request.thinking_low():
+    would_guess = treated_as in ("cap", "loop") and not plan.carry.text  # If thinking were turned off now.
+    if would_guess and custom is None and not (plan.tried_low_effort or _falls_back(plan)) and request.thinking_low():
         return replace(plan, wanted="think_less", low_effort=True, tried_low_effort=True, correction=None)
     # A draft is only ever carried, so it must not be able to run a tool, and a retry must follow it.
     has_format = request.schema is not None and not request.has_tools
@@ -75,9 +75,9 @@ def after_draft(plan: Plan, reader: Reader) -> Plan:
     return plan if plan.retries_left > 0 else replace(plan, wanted="nudge")
 
 
-def after_fault(plan: Plan, fault: str, reader: Reader) -> Plan:
+def after_failed_guard(plan: Plan, guard: str, reader: Reader) -> Plan:
     """Repeat the step, and show the model what it wrote."""
-    if plan.echoes and not plan.custom_ladder and fault in ("repeated_call", "repeat_as_text"):
+    if plan.continues_thought and not plan.custom_ladder and guard in ("repeated_call", "repeat_as_text"):
         # The model has lost its place in the job, which only a nudge can tell it.
         return _next_step(_following(plan, None))
     wrote = [str(reader.text), *(f"I called {call.name} with {call.arguments}" for call in reader.calls())]
@@ -85,23 +85,23 @@ def after_fault(plan: Plan, fault: str, reader: Reader) -> Plan:
     return _following(
         plan,
         reader,
-        unfinished=plan.unfinished and _is_hasty(plan),
-        wants_call=plan.wants_call or fault in ("call_as_text", "bad_arguments"),
+        unfinished=plan.unfinished and _skips_thinking(plan),
+        wants_call=plan.wants_call or guard in ("call_as_text", "bad_arguments"),
         wanted="prefill" if plan.wanted == "resume" else plan.wanted,  # The thought is whole now.
-        correction=(shown or nudge.PLACEHOLDER, nudge.CORRECTIONS[fault]),
+        correction=(shown or nudge.PLACEHOLDER, nudge.CORRECTIONS[guard]),
     )
 
 
 def may_end_early(plan: Plan, reader: Reader) -> bool:
-    """Whether a retry that passed the checks is still withheld: with no call it ends the job, perhaps too soon."""
+    """Whether a retry that passed the guards is still withheld: with no call it ends the job, perhaps too soon."""
     request = plan.request
     if plan.custom_ladder or not request.tool_names or reader.output != "text" or reader.calls():
         return False
     if plan.wants_call:
         return True
-    if plan.unfinished and _is_hasty(plan):
+    if plan.unfinished and _skips_thinking(plan):
         return bool(plan.retries_left or set(request.tool_names) - {call.name for call in request.job_calls})
-    # A prefill cannot offer silence, and a model seldom keeps it unasked. A resend put no words in its mouth.
+    # Silence may be right, but only a nudge offers it, and a prefill makes the model speak. A resend forces nothing.
     return plan.nudged and plan.may_be_silent and not plan.offered_silence and plan.retries_left > 0
 
 
@@ -118,22 +118,22 @@ def after_refusal(plan: Plan, error: bytes) -> Plan | None:
         return replace(plan, asks_usage=False, step_downs=plan.step_downs + 1)
     if not plan.nudged:
         return None
-    request, patch, native = plan.request, plan.patch, plan.echoes and plan.server
+    request, patch, on_known_server = plan.request, plan.patch, plan.continues_thought and plan.server
     about = refusals.subjects(error, patch or {}, str(request.body.get("model") or ""))
     plan = replace(plan, step_downs=plan.step_downs + 1)
-    if not native and (adapted := request.adapted(about)):
+    if not on_known_server and (adapted := request.adapted(about)):
         return replace(plan, request=adapted)
     if "temperature" in about and "temperature" in request.body and not plan.dropped:
         return replace(plan, dropped=("temperature",))
-    if "instructions" in about and plan.as_instruction and not plan.wordless:
-        return replace(plan, wordless=True)
+    if "instructions" in about and plan.as_instruction and not plan.nudge_refused:
+        return replace(plan, nudge_refused=True)
     if "context" in about and plan.carry.text and not (plan.step == "raise_cap" and "patch" in about):
         return replace(plan, carry=Carry(0), wanted="nudge" if plan.wanted == "draft" else plan.wanted)
-    if native and about:
+    if on_known_server and about:
         return replace(plan, can_prefill=False)
-    if patch and plan.wanted != "fallback" and ("patch" in about or (plan.echoes and "prefill" in about)):
+    if patch and plan.wanted != "fallback" and ("patch" in about or (plan.continues_thought and "prefill" in about)):
         return replace(plan, refused=(*plan.refused, patch))
-    return replace(plan, can_prefill=False) if plan.echoes and "prefill" in about else None
+    return replace(plan, can_prefill=False) if plan.continues_thought and "prefill" in about else None
 
 
 def _may_refuse_usage(plan: Plan, error: bytes) -> bool:
@@ -179,12 +179,12 @@ def _situation(plan: Plan) -> str:
     if not plan.carry.text:
         return "nothing to carry"
     if plan.request.tool_names and plan.server and plan.can_prefill:
-        return "own move"
-    return "words" if plan.request.schema is None else "a format"
+        return "tools, can resume"
+    return "otherwise" if plan.request.schema is None else "structured output"
 
 
-def _is_hasty(plan: Plan) -> bool:
-    """Whether the retry has to reply without thinking on."""
+def _skips_thinking(plan: Plan) -> bool:
+    """Whether the retry has to reply at once, with no further thinking."""
     return plan.step in ("think_less", "prefill") and not plan.low_effort
 
 

@@ -22,7 +22,7 @@ MAY_BE_SILENT = f" Only if all is done and you were told to say nothing, reply w
 PLACEHOLDER = "Let me think about that."
 CARRIED_IN_USER = "\n\nYour reasoning so far:\n"
 
-# What was wrong with a retry, by the check that it failed.
+# What was wrong with a retry, by the guard that it failed.
 CORRECTIONS = {
     # Most open models know this tag, and a small one finds it only when it is named, best as the last word.
     "call_as_text": (

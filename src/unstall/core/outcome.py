@@ -16,7 +16,7 @@ Result = Literal[
     "left_alone",  # It had neither, or we could not tell, but it is no stall; see the reason.
     "observed",  # A stall, with recovery turned off.
     "recovered",
-    "exhausted",  # A stall whose every retry stalled too, or failed a check.
+    "exhausted",  # A stall whose every retry stalled too, or failed a guard.
     "failed",  # A stall whose recovery was cut short; see the reason.
     "error",  # Attempt 1 failed, or the request was refused.
     "cancelled",  # The client left.

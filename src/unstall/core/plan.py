@@ -33,18 +33,18 @@ class Plan:
     correction: tuple[str, str] | None = None  # The last retry's output, and what was wrong with it.
     refused: tuple[Json, ...] = ()  # Patches that the upstream would not take.
     dropped: tuple[str, ...] = ()  # Fields of the request that it would not take beside a patch.
-    wordless: bool = False  # It would not take a stored turn's nudge as an instruction, and no other place is safe.
-    asks_usage: bool = False  # The client did not, and attempt 1 reported none.
+    nudge_refused: bool = False  # It would not take a stored turn's nudge as an instruction, so none is sent.
+    asks_usage: bool = False  # The retry asks for usage, as the client did not and attempt 1 reported none.
     step_downs: int = 0
 
     unfinished: bool = False  # A cap cut the model's work, and no attempt has finished it since.
     wants_call: bool = False  # A retry tried to make a new call.
     may_be_silent: bool = False  # Attempt 1 stopped cleanly, where silence can be the right reply.
-    offered_silence_before: bool = False
+    offered_silence_before: bool = False  # By an earlier retry.
 
     @classmethod
-    def before(cls, first: Attempt, request: Request, policy: Policy, stored: bool) -> Plan:
-        """What stands for attempt 1, from which the first retry is planned."""
+    def of_first_attempt(cls, first: Attempt, request: Request, policy: Policy, stored: bool) -> Plan:
+        """A plan that is never sent. It stands for attempt 1, so that the first retry is planned like any other."""
         fields = first.head.fields
         server = servers.recognised(fields.get(b"server", b"").decode("latin-1"), first.reader.fingerprint)
         as_instruction = stored and policy.stored_nudge == "instructions"
@@ -85,20 +85,22 @@ class Plan:
         return self.wanted != "resend" or self.correction is not None
 
     @property
-    def echoes(self) -> bool:
-        """Whether the reply repeats the thought that the request ends in."""
+    def continues_thought(self) -> bool:
+        """Whether the retry ends in the model's own thought, in place of a nudge. The reply repeats that thought."""
         return self.step in ("prefill", "resume")
 
     @property
-    def needs_checks(self) -> bool:
+    def needs_guards(self) -> bool:
         return self.request.has_tools or self.request.schema is not None or self.step == "prefill"
 
     @property
     def offers_silence(self) -> bool:
-        return self.may_be_silent and not self.wordless and self.step not in ("resend", "prefill", "resume")
+        """Whether this retry's nudge lets the model answer with `nudge.SILENCE`."""
+        return self.may_be_silent and not self.nudge_refused and self.step not in ("resend", "prefill", "resume")
 
     @property
     def offered_silence(self) -> bool:
+        """Whether this retry or an earlier one does."""
         return self.offered_silence_before or self.offers_silence
 
     def _patches(self) -> list[Json]:

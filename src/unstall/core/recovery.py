@@ -41,7 +41,7 @@ class Recovery:
         self.attempt: Attempt = first  # The latest one.
         self.committed = False  # The client is getting a retry.
         self._gave_up = False
-        self._may_commit_early = False  # The retry needs no checks, so it is shown from its first text on.
+        self._may_commit_early = False  # The retry needs no guards, so it is shown from its first text on.
         self._bad_status: str | None = None  # The retry's, as a reason. Its body is read only for the error's code.
 
     def begin(self) -> None:
@@ -67,7 +67,9 @@ class Recovery:
         return not self.committed and verdict.has_side_effects(self.attempt.reader, self._client.policy)
 
     def keep_alive(self) -> bytes:
-        return self._splice.keep_alive() if self._first.streamed else b"\n" * self._first.padded
+        if self._first.streamed:
+            return self._splice.keep_alive()
+        return b"\n" if self._first.padded else b""
 
     def on_head(self) -> None:
         if reason := verdict.on_retry_head(self.attempt.head, self._first.streamed):
@@ -118,10 +120,12 @@ class Recovery:
             self._ledger.settle("recovered")
             self._pacing.budget.note_recovery(self._clock())
             plan = self._plan
-            data = splice.begin(reader, nudged=plan.nudged, echoes=plan.echoes, hides_usage=plan.asks_usage)
+            data = splice.begin(
+                reader, nudged=plan.nudged, repeats_thought=plan.continues_thought, hides_usage=plan.asks_usage
+            )
         data += splice.take_events(attempt)
         backlog = attempt.streamed and attempt.held
-        if attempt.finished and not backlog:
+        if attempt.reading_done and not backlog:
             unfinished = not (reader.ending or reader.problem)  # Clients take a stream that just stops for whole.
             if unfinished or reader.problem == "error":
                 self._ledger.settle("failed", reader.problem or "no_finish")
@@ -161,7 +165,7 @@ class Recovery:
             headers = retry.headers(plan, self._outcome())
             self._ledger.open_retry(plan, self.attempt)
             self._pacing.note_retry()
-            self._may_commit_early = not plan.needs_checks
+            self._may_commit_early = not plan.needs_guards
             self._outbox.then(Ask(body, delay, headers))
 
     def _give_up(self, result: Result, reason: str | None) -> None:

@@ -12,11 +12,11 @@ def render(plan: Plan) -> Json:
     exchanges = [] if step in ("resend", "prefill", "resume") else [_nudge(plan)]
     if plan.correction:
         exchanges.append(plan.correction)
-    if plan.wordless:
+    if plan.nudge_refused:
         body = request.continued([])
-    elif plan.echoes and plan.server:
+    elif plan.continues_thought and plan.server:
         body = request.thinking(exchanges, plan.carry.text)
-    elif plan.echoes:
+    elif plan.continues_thought:
         body = request.prefilled(exchanges, plan.carry.text, plain=plan.patch is None)
     elif plan.as_instruction and exchanges:
         body = request.instructed([ours for _, ours in exchanges])
@@ -49,8 +49,9 @@ def _wording(plan: Plan) -> str:
     if plan.step == "draft":
         return nudge.DRAFT
     if request.tool_names:
-        text = nudge.AFTER_TOOL * request.after_tool + nudge.NEXT_STEP + nudge.WITH_TOOLS
-        return text + nudge.MAY_BE_SILENT * plan.offers_silence
+        before = nudge.AFTER_TOOL if request.after_tool else ""
+        after = nudge.MAY_BE_SILENT if plan.offers_silence else ""
+        return before + nudge.NEXT_STEP + nudge.WITH_TOOLS + after
     if plan.as_instruction:
         return nudge.NUDGE_AS_INSTRUCTION
     return nudge.NUDGE if plan.carry.text or request.schema is not None else nudge.FROM_SCRATCH

@@ -10,7 +10,7 @@ from msgspec import Struct
 from unstall.core.attempt import Attempt
 from unstall.core.headers import COST_HEADER
 from unstall.core.policy import Step
-from unstall.core.reader import Reader
+from unstall.core.reader import Reader, count
 from unstall.wire import sse
 from unstall.wire.json import UNREADABLE, dig, loads
 
@@ -47,8 +47,7 @@ class Bill(Struct, frozen=True):
     def of(cls, attempt: Attempt) -> Bill:
         reader = attempt.reader
         taken, made = reader.tokens()
-        counts = (dig(reader.usage, *path) for path in _CACHED)
-        cached = next((count for count in counts if isinstance(count, int) and 0 < count < 2**53), 0)
+        cached = next(filter(None, (count(dig(reader.usage, *path)) for path in _CACHED)), 0)
         costs = _money(dig(reader.usage, "cost")), _money(attempt.head.fields.get(COST_HEADER))
         is_free = 400 <= attempt.head.status < 500 and not reader.ending  # It was refused before any work.
         return cls(taken, made + reader.unlisted_tokens(), cached, *costs, int(reader.usage is None and not is_free))
@@ -60,7 +59,7 @@ class Sent(Struct, frozen=True):
     model: str = ""
     status: int = 0
     ending: str | None = None  # None when the reply did not come to one.
-    reason: str | None = None  # The check that it failed, or whatever else kept it from the client.
+    reason: str | None = None  # The guard that it failed, or whatever else kept it from the client.
     request_id: str | None = None
     error_code: str | None = None
 

@@ -10,18 +10,19 @@ from unstall.core.usage import shown_usage
 from unstall.wire import sse
 from unstall.wire.json import Json, dumps, loads
 
+ENDING_EVENTS = 100  # An ending is among the last few. A buffered attempt can have too many to decode again.
 _EVENTS_AT_ONCE = 500  # Splicing more in one go would hold up the other turns.
 
 
 class Splice[R: Reader](ABC):
-    """Continues from what the client has seen of attempt 1, with a retry or with attempt 1's own ending."""
+    """Continues from what the client has seen of attempt 1: with the winning retry, or with attempt 1's own ending."""
 
     def __init__(self, first: R, held: list[bytes], teed: bool) -> None:
         self.first = first
         self.held = held  # Attempt 1's events that the client has not seen; its body when it is not streamed.
-        self.teed = teed
+        self.teed = teed  # The client has had attempt 1's reasoning as it came.
         self.nudged = False  # The winner was nudged, so what it signed is bound to words that the client never had.
-        self.echoes = False  # The winner's thinking is an echo of our prefill.
+        self.repeats_thought = False  # The winner's thinking repeats the thought that our request ended in.
         self.hides_usage = False  # It is we who asked for the winner's usage, and the client does not expect it.
 
     @property
@@ -55,8 +56,8 @@ class Splice[R: Reader](ABC):
     def fail(self, error: Json, report: Json) -> bytes:
         """An ending that clients show as an error and do not retry."""
 
-    def begin(self, winner: Any, *, nudged: bool, echoes: bool, hides_usage: bool) -> bytes:
-        self.nudged, self.echoes, self.hides_usage = nudged, echoes, hides_usage
+    def begin(self, winner: Any, *, nudged: bool, repeats_thought: bool, hides_usage: bool) -> bytes:
+        self.nudged, self.repeats_thought, self.hides_usage = nudged, repeats_thought, hides_usage
         return self.open(winner)
 
     def take_events(self, winner: Attempt) -> bytes:
@@ -65,7 +66,7 @@ class Splice[R: Reader](ABC):
         for _ in range(min(len(winner.held), _EVENTS_AT_ONCE) if winner.streamed else 0):
             if (data := sse.payload(raw := winner.take(1))) is not None:
                 out.append(self.event(data))
-            elif not winner.finished and raw.lstrip().startswith(b":"):  # The upstream's own keep-alive.
+            elif not winner.reading_done and raw.lstrip().startswith(b":"):  # The upstream's own keep-alive.
                 out.append(sse.KEEP_ALIVE)
         return b"".join(out)
 

@@ -2,7 +2,7 @@
 
     watching --stall--> retrying --commit--> splicing
         |                |     ^                 |
-        |                +-----+ stall or fault  |
+        |                +-----+ next retry      |
         +-------------> over <-+-----------------+
 
 `Turn` takes every event, and watches attempt 1. At a stall it makes a `Recovery`, which does the retrying and splicing.
@@ -69,7 +69,7 @@ class Turn:
             elif isinstance(event, Failure):
                 self._on_failure(event)
             elif event is Signal.END:
-                (self._fetch or self._attempt).ended = True
+                (self._fetch or self._attempt).upstream_done = True
                 self._stop_reading()
             elif event is Signal.TIMER:
                 self._on_timer()
@@ -132,7 +132,10 @@ class Turn:
 
     def _check_size_and_loop(self, attempt: Attempt) -> None:
         if not self._room.fits(attempt, committed=bool(self._recovery and self._recovery.committed)):
-            self._stop_reading() if self._fetch else self._end_early("holding_limit")
+            if self._fetch:
+                self._stop_reading()
+            else:
+                self._end_early("holding_limit")
         elif attempt.has_begun_to_loop() and self._may_interrupt("loop"):
             attempt.end_at_cap()
             self._stop_reading()
@@ -219,7 +222,7 @@ class Turn:
         no_stall = verdict.Stop("error", "upstream_cut") if first.broken else verdict.without_stall(first.reader)
         if not verdict.may_have_stalled(first):
             return self._release(no_stall)
-        plan = Plan.before(first, self._request, policy, client.summary.is_stored(first.reader))
+        plan = Plan.of_first_attempt(first, self._request, policy, client.summary.is_stored(first.reader))
         if not (cause := verdict.first_cause(first, plan)):
             return self._release(no_stall)
         silent = () if cause in ("loop", "cut") else policy.silent_after_tools  # Neither is a choice to be silent.
@@ -249,7 +252,7 @@ class Turn:
         first = self._first
         if settled:
             self._ledger.settle(*settled)
-        self._outbox.end(first.take_unsent(), Abort() if first.broken else None if first.ended else Relay())
+        self._outbox.end(first.take_unsent(), Abort() if first.broken else None if first.upstream_done else Relay())
 
     def _end_early(self, reason: str) -> None:
         """We cannot go on, for a limit or a fault. The client gets as much of a reply as is still possible."""
@@ -262,7 +265,7 @@ class Turn:
         """Ask the upstream for the stored reply with the model's latest calls, if that is needed and not yet tried."""
         if self._request.last_round is not None or self._fetched is not None or not self._request.previous_id:
             return False
-        self._fetch, self._attempt.ended = Attempt(self._client.api.reader()), True
+        self._fetch, self._attempt.upstream_done = Attempt(self._client.api.reader()), True
         patience = self._client.deadline(self._first.streamed)
         self._timers.stop_reading = min(self._clock() + self._limits.fetch_seconds, patience)
         self._outbox.then(Fetch(self._request.previous_id))

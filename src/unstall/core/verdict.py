@@ -1,9 +1,9 @@
-"""What an attempt came to. These functions decide, and `Turn` acts."""
+"""What an attempt came to. These functions decide, and `Turn` and `Recovery` act."""
 
 import math
 from typing import NamedTuple
 
-from unstall.core import checks, ladder, scrub
+from unstall.core import guards, ladder, scrub
 from unstall.core.api import Api
 from unstall.core.attempt import Attempt
 from unstall.core.budget import Budget
@@ -28,7 +28,7 @@ class Win(NamedTuple):
 
 class Again(NamedTuple):
     plan: Plan
-    reason: str | None = None  # The check that this retry failed.
+    reason: str | None = None  # The guard that this retry failed.
 
 
 class Stop(NamedTuple):
@@ -99,17 +99,18 @@ def error_for(reason: str | None, api: Api, budget: Budget, now: float) -> tuple
     """What `on_exhausted = "error"` tells the client. A rate limit is one that it should wait out, not give up on."""
     wait = math.ceil(budget.paused_until - now)
     if reason == "status_429" or (reason == "retry_after" and budget.paused_by == 429):
-        return Failure(429, "rate_limit_exceeded", _RATE_LIMITED), [(b"retry-after", b"%d" % wait)] * (wait > 0)
+        headers = [(b"retry-after", b"%d" % wait)] if wait > 0 else []
+        return Failure(429, "rate_limit_exceeded", _RATE_LIMITED), headers
     return Failure(api.exhausted_status, "stall_not_recovered", EXHAUSTED), [(b"x-should-retry", b"false")]
 
 
 def has_side_effects(retry: Reader, policy: Policy) -> bool:
-    return bool(checks.side_effects(retry.calls(), policy.repeatable_tools))
+    return bool(guards.side_effects(retry.calls(), policy.repeatable_tools))
 
 
 def calls_in(stored: Attempt) -> list[Call]:
     """The calls of a stored reply that was fetched; none if it did not come whole."""
-    if stored.ended:
+    if stored.upstream_done:
         stored.finish()
     return [] if stored.reader.problem == "unreadable" else stored.reader.calls()
 
@@ -133,12 +134,13 @@ def on_retry(attempt: Attempt, plan: Plan, last_round: list[Call] | None, stream
     if not reader.output:
         following = ladder.after_stall(plan, cause(attempt, plan) or plan.cause, reader)
         return Again(following) if following else Stop("exhausted", None)
-    fault = checks.fault(plan.request, last_round, reader, plan.policy.repeatable_tools)
-    if plan.step == "draft" and (fault or not checks.is_whole_answer(plan.request, reader)):
-        fault = "bad_format"
-    if fault and reader.output == "other_output":  # A hosted tool has run, and must not run again.
-        return Stop("failed", fault)
-    if fault:
-        drafted = plan.step == "draft"
-        return Again(ladder.after_draft(plan, reader) if drafted else ladder.after_fault(plan, fault, reader), fault)
+    failed = guards.failed_guard(plan.request, last_round, reader, plan.policy.repeatable_tools)
+    if plan.step == "draft" and (failed or not guards.is_whole_answer(plan.request, reader)):
+        failed = "bad_format"
+    if failed and reader.output == "other_output":  # A hosted tool has run, and must not run again.
+        return Stop("failed", failed)
+    if failed and plan.step == "draft":
+        return Again(ladder.after_draft(plan, reader), failed)
+    if failed:
+        return Again(ladder.after_failed_guard(plan, failed, reader), failed)
     return Again(ladder.after_early_end(plan), "early_end") if ladder.may_end_early(plan, reader) else Win()

@@ -30,7 +30,9 @@ class FirstAttempt(Attempt):
     @property
     def is_flowing(self) -> bool:
         """Whether the client has had all that has come, and that ended in a plain reasoning delta."""
-        return bool(self.skimmer.pattern) and not (self.held or self.unread or self.unfinished_bytes or self.finished)
+        return bool(self.skimmer.pattern) and not (
+            self.held or self.unread or self.unfinished_bytes or self.reading_done
+        )
 
     def watch(self, piece: bytes) -> bytes:
         """Read `piece` up to a commit, and return what the client can have, whatever follows."""

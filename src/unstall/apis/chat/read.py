@@ -159,9 +159,9 @@ class ChatReader(Reader):
     def _is_copy(self, content: str) -> bool:
         """Whether the content is still the reasoning over again, as some servers send it when the cap is spent."""
         piece = content.encode(errors="surrogatepass")
-        news = len(self._reasoning) - self._copied_bytes
+        uncopied = len(self._reasoning) - self._copied_bytes
         copies = (
-            abs(news - len(piece)) < _BLANK_BYTES and self._reasoning[self._copied_bytes :].strip() == piece.strip()
+            abs(uncopied - len(piece)) < _BLANK_BYTES and self._reasoning[self._copied_bytes :].strip() == piece.strip()
         )
         if copies and (self._copy or piece.strip()):
             self._copy.add(content)

@@ -1,17 +1,15 @@
 """One Chat Completions reply from two attempts.
 
-The client sees attempt 1's id, one role, one finish and one usage. The attempts' reasoning is parted by a blank line.
+The client sees attempt 1's id, one role, one finish and one usage. A blank line separates the attempts' reasoning.
 Inline thinking stays one leading, closed block: the winner's own is dropped when attempt 1's was shown.
 """
 
 from unstall.apis.chat.read import REASONING_FIELDS, REASONING_TEXT, ChatReader
 from unstall.apis.openai import is_anthropic
-from unstall.core.splice import Splice
+from unstall.core.splice import ENDING_EVENTS, Splice
 from unstall.core.think import InlineThought
 from unstall.wire import sse
 from unstall.wire.json import Json, dig
-
-_ENDING_EVENTS = 100  # The finish is among the last few. A buffered attempt can have too many to decode again.
 
 
 class ChatSplice(Splice[ChatReader]):
@@ -21,7 +19,8 @@ class ChatSplice(Splice[ChatReader]):
         super().__init__(first, held, teed)
         self._identity = {key: value for key in ("id", "created") if (value := first.envelope.get(key))}
         self._has_role = False
-        self._unparted = set(REASONING_TEXT) if teed and first.reasoning() else set()
+        # The reasoning fields in which the winner's first text is still to get its blank line.
+        self._needs_separator = set(REASONING_TEXT) if teed and first.reasoning() else set()
         self._inline = InlineThought()
         self._ending: list[Json] = []
 
@@ -29,6 +28,7 @@ class ChatSplice(Splice[ChatReader]):
         return sse.KEEP_ALIVE
 
     def open(self, winner: ChatReader) -> bytes:
+        """Send what the held chunks have of attempt 1's reasoning, and close its think block."""
         self._winner = winner
         if not self.teed:
             return b""
@@ -37,18 +37,18 @@ class ChatSplice(Splice[ChatReader]):
         inline = self.first.inline
         # The last of the reasoning may have shared a chunk with the finish.
         kept = {*REASONING_FIELDS, "content"} if inline.closer and not inline.leftover else REASONING_FIELDS
-        owed = [{key: value for key, value in delta.items() if value and key in kept} for delta in deltas]
+        unsent = [{key: value for key, value in delta.items() if value and key in kept} for delta in deltas]
         if inline.inside:
-            owed.append({"content": inline.closer})
+            unsent.append({"content": inline.closer})
         if self.first.roles > sum(bool(delta.get("role")) for delta in deltas):
             self._has_role = True
-        elif any(owed):
-            owed.insert(0, {"role": "assistant"})
+        elif any(unsent):
+            unsent.insert(0, {"role": "assistant"})
             self._has_role = True
         envelope = self.first.envelope
         return b"".join(
             sse.encode({**envelope, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]})
-            for delta in owed
+            for delta in unsent
             if delta
         )
 
@@ -92,7 +92,7 @@ class ChatSplice(Splice[ChatReader]):
 
     def give_up(self, report: Json) -> bytes:
         events = list(self.held)
-        for position in range(max(len(events) - _ENDING_EVENTS, 0), len(events)):
+        for position in range(max(len(events) - ENDING_EVENTS, 0), len(events)):
             if (data := sse.payload(events[position])) and _finishes(data):
                 events[position] = sse.encode({**data, "unstall": report})
                 break
@@ -112,18 +112,18 @@ class ChatSplice(Splice[ChatReader]):
             if choice.get("finish_reason") in ("tool_calls", "function_call") and not self._winner.calls():
                 choice["finish_reason"] = "stop"  # A client would wait for the call.
             self._rewrite_reasoning(delta)
-            if self.echoes or self._winner.inline.leftover or (self.teed and self.first.inline.closer):
+            if self.repeats_thought or self._winner.inline.leftover or (self.teed and self.first.inline.closer):
                 self._drop_inline(delta, last=bool(choice.get("finish_reason")))
                 if delta:  # It may have been empty, and so not the choice's own.
                     choice[field] = delta
 
     def _rewrite_reasoning(self, delta: Json) -> None:
-        if self.echoes:
+        if self.repeats_thought:
             for field in REASONING_FIELDS:
                 delta.pop(field, None)
-        for field in [field for field in self._unparted if delta.get(field) and isinstance(delta[field], str)]:
+        for field in [field for field in self._needs_separator if delta.get(field) and isinstance(delta[field], str)]:
             delta[field] = "\n\n" + delta[field]
-            self._unparted.remove(field)
+            self._needs_separator.remove(field)
         if self.nudged:
             delta.pop("thinking_blocks", None)
             if dig(delta, "provider_specific_fields", "thinking_blocks"):

@@ -16,14 +16,16 @@ _PART_ADDED = "response.content_part.added"
 class Output:
     """Puts the winner's items after `earlier` ones: each announced once, under an id of its own, and done once."""
 
-    def __init__(self, earlier: list[Json], winner: Items, *, nudged: bool, drop_inline: bool, echoes: bool) -> None:
+    def __init__(
+        self, earlier: list[Json], winner: Items, *, nudged: bool, drop_inline: bool, repeats_thought: bool
+    ) -> None:
         self.sent = earlier  # By `output_index`, each item as the client last saw it whole.
         self._names = {item.get("id") for item in earlier}
         self._nudged = nudged
         self._inline = InlineThought() if drop_inline else None
         # Structured parsing throws on an empty message, and agents replay it.
         self._blank = {item.position for item in winner if item.done and is_blank(item.whole())}
-        if echoes:  # Its reasoning is our prefill, which llama.cpp sends back after the answer has begun.
+        if repeats_thought:  # Its reasoning is our prefill, which llama.cpp sends back after the answer has begun.
             self._blank |= {item.position for item in winner if item.type == "reasoning"}
         self._items = Items()  # The winner again, only as far as the client has got.
         self._places: dict[Item, int] = {}

@@ -127,13 +127,15 @@ class ResponsesReader(Reader):
         kind = "output_text" if part["type"] == "text" and item.type == "message" else part["type"]
         text, whole = self.items.text(item, (field, position, kind)), part.get("text") or ""
         # Decoding a long text for every short event would take quadratic time, and only its being blank then matters.
-        seen = str(text) if len(text) <= (enough := 6 * len(whole) + 256) else text[:enough].decode("latin-1")
-        news = whole[len(seen) :] if whole.startswith(seen) else "" if seen.strip() else whole
-        text.add(news)
-        self.size += len(news)
-        shown = self._delta(item, kind, news)
+        limit = 6 * len(whole) + 256  # More bytes than `whole` can take, so a longer text is not its start.
+        seen = str(text) if len(text) <= limit else text[:limit].decode("latin-1")
+        # Where it differs from the deltas, they count, unless they were blank.
+        added = whole[len(seen) :] if whole.startswith(seen) else "" if seen.strip() else whole
+        text.add(added)
+        self.size += len(added)
+        shown = self._delta(item, kind, added)
         # The events that close a part must not release an empty message item that came before them.
-        return shown if news else HOLD if item.type == "message" else NEUTRAL
+        return shown if added else HOLD if item.type == "message" else NEUTRAL
 
     def _whole(self, item: Item, snapshot: Json) -> int:
         if item.type in _BOOKKEEPING:

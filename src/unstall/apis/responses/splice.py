@@ -27,7 +27,8 @@ class ResponsesSplice(Splice[ResponsesReader]):
         self._unseen = [data for raw in held if (data := sse.payload(raw)) and "type" in data] if teed else []
         announced = [item for item in first.items if item.announced] if teed else []
         self._shown = announced[: len(announced) - sum(data["type"] == items.ITEM_ADDED for data in self._unseen)]
-        number = self._unseen[0].get("sequence_number") if self._unseen else first.sequence * teed
+        after_shown = first.sequence if teed else 0
+        number = self._unseen[0].get("sequence_number") if self._unseen else after_shown
         self._sequence = number if isinstance(number, int) else first.sequence
         self._ending_number = number
         self._terminal: Json | None = None
@@ -44,7 +45,11 @@ class ResponsesSplice(Splice[ResponsesReader]):
         earlier = [item.whole() for item in self._shown]
         inline = bool(self.first.inline.closer) and any(item.type == "message" for item in self._shown)
         self._output = Output(
-            earlier, winner.items, nudged=self.nudged, drop_inline=inline or winner.inline.leftover, echoes=self.echoes
+            earlier,
+            winner.items,
+            nudged=self.nudged,
+            drop_inline=inline or winner.inline.leftover,
+            repeats_thought=self.repeats_thought,
         )
         return self._emit(self._close_first(earlier, inline))
 

@@ -1,4 +1,4 @@
-"""What a retry must pass before the client may see it, when the request has tools or a format."""
+"""The guards: what a retry that was held must pass before the client may see it."""
 
 import re
 from typing import Any
@@ -15,8 +15,10 @@ _SHELLS = ("bash", "*shell*", "exec_command")
 _STDIN = "write_stdin"  # Codex polls a process by writing nothing to it.
 
 
-def fault(request: Request, last_round: list[Call] | None, retry: Reader, repeatable: tuple[str, ...]) -> str | None:
-    """The check that an ended retry with output fails, as a key of `nudge.CORRECTIONS`."""
+def failed_guard(
+    request: Request, last_round: list[Call] | None, retry: Reader, repeatable: tuple[str, ...]
+) -> str | None:
+    """The name of the first guard that a whole retry with output fails, which is a key of `nudge.CORRECTIONS`."""
     calls, text = retry.calls(), str(retry.text)
     called = {call.name for call in calls}
     if retry.ending == "cap" and (calls or request.schema is not None):
