@@ -1,4 +1,4 @@
-"""The seven promises, each on both APIs, streamed and not."""
+"""The manual's six promises, and that turns are independent: each on every API, streamed and not."""
 
 import asyncio
 import json

@@ -1,4 +1,5 @@
-# unstall in front of a LiteLLM gateway. Clients use http://127.0.0.1:8484/v1 with the gateway's key.
+# unstall in front of a LiteLLM gateway. Clients keep the gateway's key.
+# Their base URL is http://127.0.0.1:8484/v1, or for Anthropic's clients, the same without /v1.
 name: unstall
 
 services:

@@ -1,1 +1,1 @@
-"""What the tests share: a scripted upstream on a real socket, and builders and readers for both APIs."""
+"""What the tests share: a scripted upstream on a real socket, and builders and readers for each API."""

@@ -1,4 +1,5 @@
 # unstall beside one application. Copy the init container and OPENAI_BASE_URL into your own pod.
+# For Anthropic's clients, set ANTHROPIC_BASE_URL to the same address without /v1.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
