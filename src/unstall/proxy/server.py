@@ -43,7 +43,7 @@ def prepare_process(log: FilteringBoundLogger) -> None:
     with contextlib.suppress(ImportError, ValueError, OSError):
         import resource
 
-        # Each stream takes two sockets, and the usual soft limit is 1,024.
+        # Each stream takes three descriptors, one for the client and two upstream. The usual soft limit is 1,024.
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 10_240, hard))
     startup.end()

@@ -20,7 +20,7 @@ class Shelf:
     def take(self, size: int) -> bool:
         with self._lock:
             fits = self.used + size <= MAX_TAPED_BYTES
-            self.used += size * fits
+            self.used += size if fits else 0
             return fits
 
     def give_back(self, size: int) -> None:

@@ -90,8 +90,9 @@ class MessagesRequest(Request):
         off, low = self._switched("disabled"), self.thinking_low()
         if self._signs:  # The newer models refuse `disabled`, and Sonnet has another word for it.
             return [*low, off, self._switched("between_tools")]
-        # llama.cpp ignores `disabled`.
-        return [off | {"chat_template_kwargs": {"enable_thinking": False}}] * self._may_be_llama_cpp + [off, *low]
+        if self._may_be_llama_cpp:  # It ignores `disabled`.
+            return [off | {"chat_template_kwargs": {"enable_thinking": False}}, off, *low]
+        return [off, *low]
 
     def thinking_low(self) -> list[Json]:
         effort = self._message_effort or dig(self.body, "output_config", "effort")
@@ -99,11 +100,11 @@ class MessagesRequest(Request):
 
     def continued(self, exchanges: Exchanges) -> Json:
         messages = self._history()
-        passing = [*_passing_instructions(messages)]
+        expiring = _expiring_instructions(messages)
         for number, (said, answer) in enumerate(exchanges):
             content = [*(() if number else self._signed), {"type": "text", "text": said}]
             messages += [{"role": "assistant", "content": content}, {"role": "user", "content": answer}]
-        return {**self.body, "messages": messages + passing * bool(exchanges)}
+        return {**self.body, "messages": messages + expiring if exchanges else messages}
 
     def thinking(self, exchanges: Exchanges, reasoning: str) -> Json:
         body = self.continued(exchanges)
@@ -153,7 +154,7 @@ def _added_tools(history: list[Json]) -> list[Json]:
     return [tool for block in added if isinstance(tool := dig(block, "tool", "definition"), dict)]
 
 
-def _passing_instructions(history: list[Json]) -> list[Json]:
+def _expiring_instructions(history: list[Json]) -> list[Json]:
     """The closing system messages that the model stops seeing at the next user message, which the nudge is."""
     closing = [*takewhile(lambda message: message["role"] == "system", reversed(history))][::-1]
     return [

@@ -10,13 +10,12 @@ import re
 from unstall.apis.messages import blocks
 from unstall.apis.messages.blocks import THINKING, encode
 from unstall.apis.messages.read import INPUT_COUNTS, MessagesReader
-from unstall.core.splice import Splice
+from unstall.core.splice import ENDING_EVENTS, Splice
 from unstall.core.think import InlineThought
 from unstall.wire import sse
 from unstall.wire.json import Json, dig
 
 PING = encode({"type": "ping"})
-_ENDING_EVENTS = 100  # The ending is among the last few. A buffered attempt can have too many to decode again.
 # These refuse a call that comes back with no thinking before it, so an empty block stands in.
 _WANT_THINKING = re.compile(r"deepseek|kimi", re.IGNORECASE)
 _NO_THINKING: Json = {"type": "thinking", "thinking": "", "signature": ""}
@@ -79,7 +78,8 @@ class MessagesSplice(Splice[MessagesReader]):
 
     def body(self, data: Json) -> Json:
         content = [self.first.blocks[index].whole() for index in self._kept_thinking()]
-        content += [_NO_THINKING] * self._needs_stand_in()
+        if self._needs_stand_in():
+            content.append(_NO_THINKING)
         for block in data.get("content") or ():
             if block["type"] == "text":
                 block = {**block, "text": self._visible(block.get("text") or "", last=True)}
@@ -90,7 +90,7 @@ class MessagesSplice(Splice[MessagesReader]):
 
     def give_up(self, report: Json) -> bytes:
         events = list(self.held)
-        for position in range(max(len(events) - _ENDING_EVENTS, 0), len(events)):
+        for position in range(max(len(events) - ENDING_EVENTS, 0), len(events)):
             if (data := sse.payload(events[position])) and dig(data, "delta", "stop_reason"):
                 events[position] = encode({**data, "unstall": report})
         return b"".join(events)
@@ -114,7 +114,8 @@ class MessagesSplice(Splice[MessagesReader]):
             if data.get("type") == "content_block_stop" and data["index"] in shown:
                 still_open.add(data["index"])
             elif data.get("type") == "content_block_delta" and (block := shown.get(data["index"])):
-                events += [data] * (block.type in THINKING or bool(inline.closer and not inline.leftover))
+                is_thought = block.type in THINKING or (inline.closer and not inline.leftover)
+                events += [data] if is_thought else []
         texts = [index for index in still_open if shown[index].type == "text"]
         if inline.inside and texts:
             events.append(blocks.text_delta(max(texts), inline.closer))

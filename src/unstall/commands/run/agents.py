@@ -11,6 +11,7 @@ lazy from pathlib import Path
 from unstall.commands.run.pointing import Pointer, by_variables, folders_upwards, profile_that_sets, text_of
 from unstall.commands.run.vendors import ANTHROPIC, OPENAI, VENDORS, Vendor
 
+PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 _SCRIPT = os.path.join(os.path.dirname(__file__), "reroute.js")
 
 
@@ -29,7 +30,7 @@ def _claude(pointer: Pointer) -> None:
     for folder in (os.path.join(folder, ".claude") for folder in folders_upwards()):
         projects |= _claude_variables(folder, "settings.local.json")
         projects |= _claude_variables(folder, "settings.json") if folder != home else {}
-    if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in users | projects):
+    if any(name.lower() in PROXY_VARIABLES for name in users | projects):
         pointer.notes.append("Claude Code was left alone, as its settings name an HTTP proxy. Export that instead.")
         return
     given = os.environ.get(variable, "").strip()

@@ -10,7 +10,7 @@ import time
 from typing import NoReturn
 
 from unstall import startup
-from unstall.commands.run.agents import agent_for
+from unstall.commands.run.agents import PROXY_VARIABLES, agent_for
 from unstall.commands.run.pointing import Pointer, overrides
 from unstall.commands.run.process import Command, end_with
 from unstall.commands.run.tally import Tally
@@ -64,7 +64,7 @@ def run(command: list[str], upstreams: list[str], flags: dict[str, str]) -> NoRe
 
 def _keep_loopback_from_http_proxies() -> None:
     """Otherwise the command would send its requests for us, keys and all, to HTTP_PROXY as plain text."""
-    if any(value and name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name, value in os.environ.items()):
+    if any(value and name.lower() in PROXY_VARIABLES for name, value in os.environ.items()):
         given = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
         for name in ("no_proxy", "NO_PROXY"):
             hosts = (os.environ.get(name) or given).strip()

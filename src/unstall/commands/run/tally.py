@@ -41,7 +41,7 @@ class Tally:
             self._unmetered += outcome.extra.unmetered
             if outcome.result == "recovered":
                 self._recovered += 1
-            elif outcome.cause and outcome.result != "left_alone":  # A silence that was meant is no stall.
+            elif outcome.is_stall:
                 self._unrecovered[outcome.reason or outcome.result] += 1
             elif outcome.result == "error":
                 self._errors[
@@ -82,7 +82,7 @@ class Tally:
 
 
 def _several(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _reasons(counts: Counter[str]) -> str:
