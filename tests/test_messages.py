@@ -152,6 +152,14 @@ async def test_only_turns_are_watched(wire, upstream, proxy, path, watched):
     assert len(upstream.requests) == 1 + watched
 
 
+@pytest.mark.parametrize("base", ["/to/named", "/gateway/anthropic"])
+async def test_the_ai_sdk_is_watched_whatever_its_base_url_ends_in(wire, upstream, serve, base):
+    proxy = await serve(upstreams={"named": {"url": f"{upstream.origin}/v1"}})
+    upstream.script(wire.reply("Hm."), wire.reply(text="42"))
+    reply = await proxy.http.post(f"{base}/messages", json=wire.request(), headers={"anthropic-version": "2023-06-01"})
+    assert wire.read(reply).text == "42"
+
+
 @both_modes
 @pytest.mark.parametrize("hidden", [False, True])
 @pytest.mark.parametrize("cut", [False, True])

@@ -51,7 +51,8 @@ class Exchange:
         self._client = Downstream(scope["state"]["connection"], receive, send, proxy.settings)
         self._sender = Sender()
         self._reservation = Reservation(proxy.memory)
-        self._api = forwarding.watched_api(scope["method"], scope["path"])
+        self._anthropic = b"anthropic-version" in self._given
+        self._api = forwarding.watched_api(scope["method"], scope["path"], anthropic=self._anthropic)
         self._outcome: Outcome | None = None
         self._capture: tuple[Tape, Path] | None = None
         self._upstream_name = ""
@@ -84,7 +85,7 @@ class Exchange:
         self._upstream_name, self._settings = target.name, target.settings
         self._sender.aim(target.upstream, target.routes)
         query = scope["query_string"].decode("latin-1")
-        url = target.routes.url(path, query, anthropic=b"anthropic-version" in self._given)
+        url = target.routes.url(path, query, anthropic=self._anthropic)
         if self._api and forwarding.lowered(self._settings.highest_mode, self._given.get(b"x-unstall")) != "off":
             rest = await self._watch(self._api, url)
         else:
@@ -154,7 +155,7 @@ class Exchange:
                 outcome, result="failed" if outcome.steps else "error", reason=failure.code, message=failure.message
             )
         if not client.started:
-            body = dumps((self._api or (MESSAGES if b"anthropic-version" in self._given else CHAT)).error(failure))
+            body = dumps((self._api or (MESSAGES if self._anthropic else CHAT)).error(failure))
             start = own_start(failure.status, [], self._outcome, len(body))
             await client.start(start.status, start.headers)
             await client.write(body, last=True)

@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote, urlsplit
 from starlette.types import Scope
 from yarl import URL
 
-from unstall.apis import APIS
+from unstall.apis import APIS, MESSAGES
 from unstall.core.api import Api
 from unstall.core.commands import Failure
 from unstall.core.headers import Headers, without_body_headers
@@ -91,12 +91,15 @@ def below(url: str, item: str) -> str:
     return path.rstrip("/") + segment + mark + query
 
 
-def watched_api(method: str, path: str) -> Api | None:
+def watched_api(method: str, path: str, *, anthropic: bool = False) -> Api | None:
     if method == "POST":
         path = path.rstrip("/")
         for api in APIS:
             if api.watches(path):
                 return api
+        # The Vercel AI SDK adds only this to its base URL, which can end in anything, such as an upstream's name.
+        if anthropic and path.endswith("/messages"):
+            return MESSAGES
     return None
 
 
