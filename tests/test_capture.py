@@ -115,6 +115,28 @@ async def test_no_key_or_cookie_is_anywhere_in_a_capture(serve, upstream, folder
     assert stall.url == f"{upstream.origin}/v1/responses?api-version=2027-01-01" and own in stall.body["tools"]
 
 
+NESTED_KEYS = {
+    "Vercel's gateway": {"providerOptions": {"gateway": {"byok": {"anthropic": [{"apiKey": "SECRET-1"}]}}}},
+    "LiteLLM": {"user_config": {"model_list": [{"litellm_params": {"api_key": "SECRET-1"}}]}},
+    "Azure": {"data_sources": [{"parameters": {"authentication": {"type": "api_key", "key": "SECRET-1"}}}]},
+    "a hosted shell": {"tools": [{"environment": {"network_policy": {"domain_secrets": [{"value": "SECRET-1"}]}}}]},
+}
+
+
+@pytest.mark.parametrize("whose", NESTED_KEYS)
+def test_a_key_is_found_at_any_depth_of_the_body_and_the_users_own_fields_stay(whose):
+    own = {
+        "messages": [{"role": "user", "content": [{"image_url": {"url": "https://a.test/api_key.png"}}]}],
+        "response_format": {"json_schema": {"schema": {"properties": {"password": {"type": "string"}}}}},
+        "chat_template_kwargs": {"eos_token": "<|im_end|>"},
+    }
+    body = json.dumps(own | NESTED_KEYS[whose]).encode()
+    redactor = Redactor([tape.Track("POST", "http://a.test", [], body)])
+    kept = redactor.request_body(body)
+    assert "SECRET" not in kept + redactor.text(b"Bad key: SECRET-1")
+    assert own.items() <= json.loads(kept).items()
+
+
 def test_a_url_loses_its_user_and_password():
     assert Redactor([]).url("https://me:pw@host:1/v1?k=v") == "https://host:1/v1"
 

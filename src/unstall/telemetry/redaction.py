@@ -28,9 +28,13 @@ _HARMLESS_PARAMETERS = ("api-version", "beta")
 _CREDENTIAL_HEADER = re.compile(rb"key|auth|token|secret|cookie|password|signature|credential")
 # In a request's body: LiteLLM takes a provider's key there, and a hosted MCP tool its server's.
 _CREDENTIAL_FIELD = re.compile(
-    r"(?i).*(api.?key|access_key(_id)?|secret|password|credentials?|authorization|headers|_token)|server_url|api_base|url"
+    r"(?i).*(api.?key|(access|private).?key(.?id)?|secrets?|password|credentials?|authorization|authentication|headers"
+    r"|_token)|byok|server_url|api_base|url"
 )
-_HOLDERS = ("tools", "mcp_servers", "input", "extra_body", "fallbacks", "metadata")
+_USERS_OWN = (
+    *("messages", "system", "instructions", "prompt", "content", "output", "action", "results"),  # The conversation.
+    *("properties", "$defs", "definitions", "input_examples", "chat_template_kwargs"),
+)
 _SHORTEST_KEY = 7  # A shorter one, such as `x`, is a placeholder, and blanking it out would ruin the prompt.
 
 
@@ -91,18 +95,20 @@ def _keys_in_url(url: str) -> Iterator[str]:
 
 
 def _credential_fields(value: Any) -> Iterator[tuple[Json, str]]:
-    """It looks into no message's content and no tool's schema, where such names are the user's own."""
+    """At any depth, but in no message and no schema, where such names are the user's own."""
     for holder in value if isinstance(value, list) else [value]:
         for name, each in holder.items() if isinstance(holder, dict) else ():
-            if name in _HOLDERS:
-                yield from _credential_fields(each)
-            elif each and isinstance(each, str | dict) and _CREDENTIAL_FIELD.fullmatch(name):
+            if each and isinstance(each, str | dict | list) and _CREDENTIAL_FIELD.fullmatch(name):
                 yield holder, name
+            elif name not in _USERS_OWN:
+                yield from _credential_fields(each)
 
 
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, dict):
-        for each in value.values():
+        yield from _strings([each for name, each in value.items() if name != "type"])
+    elif isinstance(value, list):
+        for each in value:
             yield from _strings(each)
     elif isinstance(value, str):
         yield value
