@@ -143,6 +143,11 @@ async def test_a_base_url_in_a_profile_of_anthropics_is_not_outranked(agent, url
         assert (await agent(name, files=files) == [""]) == kept
 
 
+async def test_a_program_for_azure_keeps_its_endpoint():
+    _, out, errors = await run("run", "sh", "-c", "echo ${OPENAI_BASE_URL-unset}", AZURE_OPENAI_ENDPOINT="http://a.test")
+    assert (out, "Azure OpenAI was left alone" in errors) == ("unset\n", True)
+
+
 async def test_an_older_variable_is_followed_and_not_outranked(other):
     show = ("sh", "-c", 'echo ${OPENAI_BASE_URL-unset}; exec "$@"', "sh")
     _, out, _ = await run("run", *show, *asking("OPENAI_API_BASE", OPENAI[1], "k")[1:], OPENAI_API_BASE=other.origin)

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 
-_USERS = ("UNSTALL_", "OPENAI_", "ANTHROPIC_", "CLAUDE_", "CODEX_", "OPENCODE_")
+_USERS = ("UNSTALL_", "OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "CLAUDE_", "CODEX_", "OPENCODE_")
 
 
 @contextlib.asynccontextmanager

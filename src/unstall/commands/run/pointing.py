@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote, urlsplit
 
-from unstall.commands.run.vendors import ANTHROPIC, VENDORS, Vendor
+from unstall.commands.run.vendors import ANTHROPIC, OPENAI, VENDORS, Vendor
 from unstall.config.errors import UsageError
 from unstall.config.urls import DEFAULT, by_name
 
@@ -70,8 +70,18 @@ def by_variables(pointer: Pointer) -> None:
         pointer.environment |= {name: pointer.instead_of(url, vendor) for name, url in given.items()}
         variable = vendor.variables[0]
         file = None if given else _dotenv_that_sets(vendor) or profile_that_sets(vendor)
-        if vendor.name in pointer.overrides or not (given or pointer.defers_to(file)):
+        if vendor.name in pointer.overrides:
             pointer.environment[variable] = pointer.to(vendor)
+        elif vendor is OPENAI and not given and _is_set_for_azure():
+            pointer.notes.append(f"Azure OpenAI was left alone. Export its base URL as {variable}.")
+        elif not (given or pointer.defers_to(file)):
+            pointer.environment[variable] = pointer.to(vendor)
+
+
+def _is_set_for_azure() -> bool:
+    """Node's client for Azure would follow our variable in place of its endpoint, or refuse to have both."""
+    azure = any(value and name.startswith("AZURE_OPENAI_") for name, value in os.environ.items())
+    return azure and not any(map(os.environ.get, OPENAI.keys))
 
 
 def folders_upwards() -> Iterator[str]:
