@@ -1,4 +1,6 @@
 import contextlib
+import ssl
+import subprocess
 
 import pytest
 import uvloop
@@ -32,6 +34,21 @@ def wire(request):
 @pytest.fixture(params=[wire for wire in WIRES if wire.streamed], ids=repr)
 def streamed(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def authority(tmp_path_factory):
+    """The certificate of a CA that was made with no options, and a server's TLS context with one that it signed."""
+    folder = tmp_path_factory.mktemp("tls")
+    new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1"
+    for rest in (
+        "-subj /CN=ca -keyout ca.key -out ca.pem",
+        "-subj /CN=server -keyout key.pem -out server.pem -CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1",
+    ):
+        subprocess.run(f"{new} {rest}".split(), cwd=folder, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(folder / "server.pem", folder / "key.pem")
+    return folder / "ca.pem", tls
 
 
 @pytest.fixture

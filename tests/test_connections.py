@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import select
 import socket
-import ssl
-import subprocess
 import sys
 import threading
 import time
@@ -18,21 +16,6 @@ from tests.harness.upstream import CUT, HANG, RESET, Reply, Upstream, json_reply
 from tests.harness.wires import CHAT, chunk, event
 
 SURPLUS = b"HTTP/1.1 200 OK\r\nContent-Length: 7\r\n\r\nprivate"
-
-
-@pytest.fixture(scope="module")
-def authority(tmp_path_factory):
-    """The certificate of a CA that was made with no options, and a server's TLS context with one that it signed."""
-    folder = tmp_path_factory.mktemp("tls")
-    new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1"
-    for rest in (
-        "-subj /CN=ca -keyout ca.key -out ca.pem",
-        "-subj /CN=server -keyout key.pem -out server.pem -CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1",
-    ):
-        subprocess.run(f"{new} {rest}".split(), cwd=folder, check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(folder / "server.pem", folder / "key.pem")
-    return folder / "ca.pem", tls
 
 
 @pytest.fixture(params=["http", "https"])

@@ -148,6 +148,15 @@ async def test_a_program_for_azure_keeps_its_endpoint():
     assert (out, "Azure OpenAI was left alone" in errors) == ("unset\n", True)
 
 
+async def test_the_ca_that_the_command_trusts_is_trusted(authority, tmp_path):
+    upstream = await Upstream().start(authority[1])
+    upstream.script(CHAT_JSON.reply(text="42"))
+    variables = {"NODE_EXTRA_CA_CERTS": str(tmp_path / "gone.pem"), "CODEX_CA_CERTIFICATE": str(authority[0])}
+    _, out, _ = await run("run", *asking(*OPENAI, "k"), OPENAI_BASE_URL=f"https://127.0.0.1:{upstream.port}", **variables)
+    await upstream.stop()
+    assert out.startswith("200 ")
+
+
 async def test_an_older_variable_is_followed_and_not_outranked(other):
     show = ("sh", "-c", 'echo ${OPENAI_BASE_URL-unset}; exec "$@"', "sh")
     _, out, _ = await run("run", *show, *asking("OPENAI_API_BASE", OPENAI[1], "k")[1:], OPENAI_API_BASE=other.origin)

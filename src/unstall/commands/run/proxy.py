@@ -1,8 +1,10 @@
 """The proxy of a run. Its upstreams are those that the URLs from `pointing` stand for, and never one from a file."""
 
 import io
+import os
 import re
 import socket
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -27,10 +29,11 @@ from unstall.telemetry.logs import make_logger
 from unstall.telemetry.recorder import Telemetry
 
 _VIA = re.compile(r"(https?)/([^/]+)(.*)", re.DOTALL)
+_CA_VARIABLES = ("NODE_EXTRA_CA_CERTS", "CODEX_CA_CERTIFICATE", "REQUESTS_CA_BUNDLE")
 
 
 def serve(listener: socket.socket, flags: dict[str, Any], pointer: Pointer, tally: Tally) -> None:
-    settings = Sources(flags | {"port": listener.getsockname()[1]}).settings()
+    settings = _with_commands_ca(Sources(flags | {"port": listener.getsockname()[1]}).settings())
     # Standard error is the command's, unless this very command line asks for a log.
     log = make_logger(settings, None if "log_level" in flags else _Nowhere())
     targets, memory = Destinations(settings, pointer, tally), MemoryLimit(settings.max_held_total_bytes)
@@ -45,6 +48,14 @@ def serve(listener: socket.socket, flags: dict[str, Any], pointer: Pointer, tall
     connection = partial(Connection, client_timeout=settings.client_timeout)
     prepare_process(log)
     Server(app, [listener], lifespan="off", http=connection).run([listener])
+
+
+def _with_commands_ca(settings: Settings) -> Settings:
+    """It is now we who check the upstream's certificate, so we must trust what the command was told to trust."""
+    for file in () if settings.ca_file else filter(None, map(os.environ.get, _CA_VARIABLES)):
+        with suppress(UsageError):  # Node, too, carries on without a file that it cannot read.
+            return settings.changed({"ca_file": file})
+    return settings
 
 
 class Destinations(Targets):
