@@ -229,6 +229,22 @@ async def test_other_servers_get_the_thinking_as_text_and_their_own_switch(
     assert retry.get("chat_template_kwargs") == ({"enable_thinking": False} if template_switch else None)
 
 
+NOT_CLAUDE = [
+    {"model": "Qwen3.5-27B-Claude-4.6-Opus-Reasoning-Distilled"},
+    {"model": "anthropic/glm-5"},
+    {"model": "claude-sonnet-5", "id": "chatcmpl-S48yx00lOYfIdvEHX258UEoZIELkK27e"},
+]
+
+
+@pytest.mark.parametrize("fields", NOT_CLAUDE, ids=lambda fields: fields["model"])
+async def test_a_model_that_is_only_named_after_claude_is_asked_as_any_other(wire, upstream, proxy, fields):
+    upstream.script(wire.reply_of([THOUGHT], "max_tokens", **fields), wire.reply(text="42"))
+    await proxy.ask(wire)
+    (retry,) = retries(upstream)
+    assert retry["messages"][1]["content"] == [text("Hm.")]
+    assert retry["chat_template_kwargs"] == {"enable_thinking": False}
+
+
 async def test_claudes_thinking_is_not_carried_as_text_even_if_it_is_unsigned(wire, upstream, proxy):
     upstream.script(wire.reply("Secret.", cut=True, model="claude-opus-5"), wire.reply(text="42"))
     assert wire.read(await proxy.ask(wire)).text == "42"

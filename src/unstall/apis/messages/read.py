@@ -15,6 +15,9 @@ _PROBLEMS = {"refusal": "refusal", "stop_sequence": "stop_string"}
 # What gives Claude away before its first signature. A gateway may have renamed the model or the reply.
 _CLAUDE_MODEL = re.compile(r"claude|anthropic", re.IGNORECASE)
 _CLAUDE_ID = re.compile(r"msg_(bdrk_|vrtx_)?01[0-9A-Za-z]{22}")
+# Open models are named after Claude too: those distilled from it, and those renamed so that Claude Code takes them.
+_OPEN_MODEL = re.compile(r"distill|gguf|qwen|gemma|llama|glm|deepseek|kimi|minimax|gpt-oss", re.IGNORECASE)
+_LLAMA_CPP_ID = re.compile(r"chatcmpl-[0-9A-Za-z]{32}")
 
 
 class MessagesReader(Reader):
@@ -105,7 +108,7 @@ class MessagesReader(Reader):
         if self.message:
             raise Malformed("a second message_start")
         self.message, self._keeps = message, True
-        self.signs = bool(_CLAUDE_MODEL.search(str(message.get("model"))) or _CLAUDE_ID.match(str(message.get("id"))))
+        self.signs = _is_claude(str(message.get("id")), str(message.get("model")))
         for index, block in enumerate(message.get("content") or ()):
             self._start(index, block)
             self.blocks[index].closed = True
@@ -167,3 +170,8 @@ class MessagesReader(Reader):
             self._end("broken_call" if ending != "cap" and not self.output and self.calls() else ending)
         elif reason:
             self.problem = _PROBLEMS.get(reason, "unknown_finish")
+
+
+def _is_claude(id: str, model: str) -> bool:
+    by_name = _CLAUDE_MODEL.search(model) and not (_OPEN_MODEL.search(model) or _LLAMA_CPP_ID.fullmatch(id))
+    return bool(by_name or _CLAUDE_ID.match(id))
