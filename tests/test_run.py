@@ -303,3 +303,12 @@ def claude_settings(url):
 async def test_claude_code_keeps_the_address_that_its_settings_give(agent, files, arguments, added):
     files = {f".claude/{name}.json": claude_settings(url) for name, url in files.items()}
     assert await agent("claude", *arguments, files=files) == ["US/https/api.anthropic.com", *added, *arguments]
+
+
+async def test_claude_code_in_a_worktree_keeps_the_address_of_the_main_checkout(agent, tmp_path):
+    files = {
+        ".git": f"gitdir: {tmp_path}/main/.git/worktrees/w\n",
+        ".claude/settings.json": claude_settings("https://a"),
+        "main/.claude/settings.local.json": claude_settings("https://b"),
+    }
+    assert await agent("claude", files=files) == ["US/https/api.anthropic.com"]

@@ -27,7 +27,7 @@ def _claude(pointer: Pointer) -> None:
     home = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
     users = _claude_variables(home, "settings.json")
     projects: dict[str, Any] = {}
-    for folder in (os.path.join(folder, ".claude") for folder in folders_upwards()):
+    for folder in (os.path.join(folder, ".claude") for folder in _claude_projects()):
         projects |= _claude_variables(folder, "settings.local.json")
         projects |= _claude_variables(folder, "settings.json") if folder != home else {}
     if any(name.lower() in PROXY_VARIABLES for name in users | projects):
@@ -42,6 +42,14 @@ def _claude(pointer: Pointer) -> None:
     if ANTHROPIC.name in pointer.overrides or (users.get(variable) and variable not in projects):
         url = pointer.instead_of(str(users.get(variable)), ANTHROPIC)
         pointer.command[1:1] = "--settings", json.dumps({"env": {variable: url}})
+
+
+def _claude_projects() -> Iterator[str]:
+    """Where a project's settings can be. A linked git worktree has those of its main checkout."""
+    for folder in folders_upwards():
+        yield folder
+        if linked := re.match(r"gitdir: (.*)/\.git/worktrees/", text_of(folder, ".git")):
+            yield os.path.join(folder, linked[1])
 
 
 def _claude_variables(*path: str) -> dict[str, Any]:
