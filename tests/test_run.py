@@ -144,7 +144,9 @@ async def test_a_base_url_in_a_profile_of_anthropics_is_not_outranked(agent, url
 
 
 async def test_a_program_for_azure_keeps_its_endpoint():
-    _, out, errors = await run("run", "sh", "-c", "echo ${OPENAI_BASE_URL-unset}", AZURE_OPENAI_ENDPOINT="http://a.test")
+    _, out, errors = await run(
+        "run", "sh", "-c", "echo ${OPENAI_BASE_URL-unset}", AZURE_OPENAI_ENDPOINT="http://a.test"
+    )
     assert (out, "Azure OpenAI was left alone" in errors) == ("unset\n", True)
 
 
@@ -152,7 +154,9 @@ async def test_the_ca_that_the_command_trusts_is_trusted(authority, tmp_path):
     upstream = await Upstream().start(authority[1])
     upstream.script(CHAT_JSON.reply(text="42"))
     variables = {"NODE_EXTRA_CA_CERTS": str(tmp_path / "gone.pem"), "CODEX_CA_CERTIFICATE": str(authority[0])}
-    _, out, _ = await run("run", *asking(*OPENAI, "k"), OPENAI_BASE_URL=f"https://127.0.0.1:{upstream.port}", **variables)
+    _, out, _ = await run(
+        "run", *asking(*OPENAI, "k"), OPENAI_BASE_URL=f"https://127.0.0.1:{upstream.port}", **variables
+    )
     await upstream.stop()
     assert out.startswith("200 ")
 
