@@ -108,7 +108,7 @@ async def test_the_doctor_keeps_its_own_traffic_away_from_an_http_proxy(upstream
     ("formatted", "result"),
     [
         (lambda wire: wire.reply(text=f'{{"bags": {ANSWER}}}'), "no +10 +answered"),
-        (lambda wire: wire.reply(text=ANSWER), "no +10 +failed: bad_format"),
+        (lambda wire: wire.reply(text=ANSWER), "no +10 +rejected: bad_format"),
         (lambda _: refusal("No formats here"), "no +5 +refused: HTTP 400, No formats here"),
     ],
 )
@@ -118,6 +118,16 @@ async def test_the_doctor_tries_a_draft_and_then_the_format(visit, formatted, re
 
     out, _ = await visit(model(answers, apis=(CHAT, RESPONSES)))
     assert re.findall(rf"(\w+) +question +draft +{result}\n", out) == ["chat", "responses"]
+
+
+async def test_a_draft_that_the_cap_cut_is_followed_up_too(visit):
+    def answers(wire, body):
+        if "json_schema" in str(body):
+            return wire.reply(text=f'{{"bags": {ANSWER}}}')
+        return effort_none(wire, body) and wire.reply(text="First, the", cut=True)
+
+    out, _ = await visit(model(answers))
+    assert re.search(r"draft +no +10 +answered\n", out) and "The upstream failed" not in out
 
 
 async def test_the_doctor_advises_the_switch_that_works(visit):
@@ -257,6 +267,7 @@ async def test_each_failure_of_a_retry_is_a_row_of_the_table(visit):
 
     out, _ = await visit(model(answers), upstream_timeout=2)
     assert len(re.findall(r"think_less .* failed: ", out)) == 9 and "The defaults work" not in out
+    assert "# The upstream failed in " in out
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,7 @@ class Relay:
             answer = self._unplayed.pop()
         elif request.method == "GET":  # For a stored turn's earlier calls.
             answer = await self._ask(path, None, headers)
-        # The proxy takes another step when the trial's is impossible or was refused, but that is another trial.
-        elif len(trial.retries) >= trial.limit or (trial.only and headers["x-unstall-step"] not in trial.only):
+        elif not trial.may_send(headers["x-unstall-step"]):
             answer = httpx.Response(429)
         else:
             answer = await self._ask(path, body, headers)

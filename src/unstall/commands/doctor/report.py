@@ -2,7 +2,7 @@
 
 import json
 
-from unstall.commands.doctor.trials import DEFAULT_SWITCH, STEPS_BY_COST, Trial
+from unstall.commands.doctor.trials import DEFAULT_SWITCH, STEPS_BY_COST, UPSTREAM_FAILED, Trial
 from unstall.wire.json import loads, merge
 
 HEADS = ("api", "task", "step", "switch", "thinks", "tokens", "result")
@@ -38,6 +38,8 @@ def quoted(text: str) -> str:
 def advice(model: str, trials: list[Trial]) -> str:
     """Valid TOML."""
     lines = [table_name(model), *_settings(trials)]
+    if failed := sum(trial.result.startswith(UPSTREAM_FAILED) for trial in trials):
+        lines.append(f"# The upstream failed in {failed} of {len(trials)} tries, so this may mislead. Try again later.")
     if not any(trial.task == "job" for trial in trials):
         lines.append("# There was no stall in mid-job, so nothing was tried there. A lower --cap may provoke one.")
     return "\n".join(lines)

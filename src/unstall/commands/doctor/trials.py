@@ -25,6 +25,7 @@ FORMAT = {"name": "result", "strict": True, "schema": _BAGS | {"additionalProper
 STEPS_BY_COST = ("nudge", "resume", "prefill", "raise_cap", "fallback", "resend")
 MOST_RETRIES = 2 + MAX_STEP_DOWNS  # The default ladder's two, and each time that it may ask for less after a refusal.
 DEFAULT_SWITCH = "default"  # Whichever the proxy chooses for the request.
+UPSTREAM_FAILED = "failed: "
 IMPOSSIBLE = "not possible here"
 
 Task = Literal["question", "job", "replay"]
@@ -53,6 +54,11 @@ class Trial:
     def row(self) -> tuple[str, ...]:
         thinks = {None: "", True: "yes", False: "no"}[self.thought]
         return self.api.name, self.task, self.step, self.switch, thinks, str(self.tokens or ""), self.result
+
+    def may_send(self, step: str) -> bool:
+        """The proxy takes another step when this trial's is impossible or was refused, but that is another trial."""
+        has_begun = any(retry.response.is_success for retry in self.retries)
+        return len(self.retries) < self.limit and (has_begun or not self.only or step == self.only[0])
 
     def count(self, generations: list[tuple[bool, int]]) -> None:
         """From each retry that came to an end: whether the model thought, and its tokens."""
@@ -113,7 +119,7 @@ def verdict(trial: Trial, reply: Reply, cut: bool) -> str:
     if not report:
         return "no stall this time" if reply.text or reply.calls else "not taken for a stall"
     if report.get("outcome") != "recovered":
-        return f"failed: {report['reason']}" if "reason" in report else "stalled again"
+        return f"rejected: {report['reason']}" if "reason" in report else "stalled again"
     if trial.task == "job":
         return "went on" if "order_labels" in reply.calls else "called another tool" if reply.calls else "ended early"
     return "answered" if is_right(reply.text) else "answered until the cap" if cut else "answered wrongly"
