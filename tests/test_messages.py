@@ -295,6 +295,19 @@ async def test_a_retry_whose_server_tool_paused_reaches_the_client(wire, upstrea
     assert (message["content"], message["stop_reason"]) == ([THOUGHT, SEARCH], "pause_turn")
 
 
+async def test_a_summary_that_was_made_with_the_nudge_never_reaches_the_client(wire, upstream, proxy):
+    upstream.script(wire.reply("Hm."), wire.reply_of([{"type": "compaction", "content": "Summary."}, text("42")]))
+    message = wire.message(await proxy.ask(wire))
+    assert (message["content"], message["unstall"]["reason"]) == ([THOUGHT], "compaction")
+
+
+async def test_a_signature_that_comes_twice_is_kept_once(upstream, serve):
+    start, *rest = block_events(0, thought := THOUGHT | {"signature": "s"})
+    start["content_block"]["signature"] = "s"
+    upstream.script(stream(opening(), start, *rest, *ending()), MESSAGES.reply(text="42"))
+    assert MESSAGES.message(await (await serve(stream_mode="buffer")).ask(MESSAGES))["content"][0] == thought
+
+
 async def test_a_retry_with_text_and_no_call_does_not_say_tool_use(wire, upstream, proxy):
     upstream.script(wire.reply("Hm."), wire.reply_of([text("42")], "tool_use"))
     assert wire.message(await proxy.ask(wire))["stop_reason"] == "end_turn"

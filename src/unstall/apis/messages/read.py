@@ -10,7 +10,7 @@ from unstall.wire.json import Json, Malformed, checked, dig
 
 INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 _ENDINGS: dict[str, Ending] = {"end_turn": "stop", "max_tokens": "cap", "tool_use": "missing_call"}
-_ENDINGS_OF_OUTPUT = ("stop_sequence", "pause_turn", "compaction")  # As good as `end_turn`, but never a stall.
+_ENDINGS_OF_OUTPUT = ("stop_sequence", "pause_turn")  # As good as `end_turn`, but never a stall.
 _PROBLEMS = {"refusal": "refusal", "stop_sequence": "stop_string"}
 # What gives Claude away before its first signature. A gateway may have renamed the model or the reply.
 _CLAUDE_MODEL = re.compile(r"claude|anthropic", re.IGNORECASE)
@@ -130,6 +130,8 @@ class MessagesReader(Reader):
             return self._content(start.get("text") or "")
         if block.type != "tool_use":
             self.output = "other_output"
+            if block.type == "compaction":  # In a retry, this summary could keep the nudge for good.
+                self.problem = "compaction"
         elif start.get("name"):
             self.output = self.output or "tool_call"
         else:
@@ -143,7 +145,7 @@ class MessagesReader(Reader):
             case "text_delta":
                 return self._content(delta.get("text") or "")
             case "signature_delta":
-                block.signature += delta.get("signature") or ""
+                block.signature = delta.get("signature") or block.signature  # It replaces, as in the SDKs.
                 self.signs |= block.is_signed
                 self._keeps = True
                 return NEUTRAL  # llama.cpp sends it after the text, which may be blank and held.
