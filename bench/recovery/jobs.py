@@ -111,6 +111,6 @@ def _message(rng: random.Random) -> _Script:
     ]
 
 
-# Odd counts, so that each script meets both causes and both APIs, which alternate with the index.
+# Odd counts, so that each script meets both causes, which alternate with the index, and more than one API.
 _SCRIPTS: tuple[Callable[[random.Random], _Script], ...] = (_refund, _shell, _invoice, _files, _restock)
 _QUIET_SCRIPTS: tuple[Callable[[random.Random], _Script], ...] = (_message, _refund, _files)

@@ -8,10 +8,8 @@ from starlette.types import Receive, Send
 from unstall.config.settings import Settings
 from unstall.core.headers import Headers
 from unstall.proxy.connection import Connection
-from unstall.proxy.response import BROKEN, Response
+from unstall.proxy.response import BROKEN, SLICE_BYTES, Response
 from unstall.proxy.watchdog import ClientGone, Watchdog
-
-_SLICE_BYTES = 256 * 1024
 
 
 class Downstream:
@@ -72,8 +70,8 @@ class Downstream:
         if last:
             watchdog.stop()  # From here on, the server reports a disconnect even if the client stays.
         start = 0
-        while len(data) - start > _SLICE_BYTES:
-            piece, start = data[start : start + _SLICE_BYTES], start + _SLICE_BYTES
+        while len(data) - start > SLICE_BYTES:
+            piece, start = data[start : start + SLICE_BYTES], start + SLICE_BYTES
             await self._send({"type": "http.response.body", "body": piece, "more_body": True})
             await asyncio.sleep(0)  # Other streams get their turn.
         if data or last:

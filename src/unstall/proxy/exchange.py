@@ -29,8 +29,6 @@ from unstall.telemetry.recorder import Telemetry
 from unstall.telemetry.tape import Tape
 from unstall.wire.json import dumps
 
-_KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key")
-
 
 @dataclass
 class Proxy:
@@ -141,7 +139,7 @@ class Exchange:
         limits = Limits(
             settings.max_held_bytes, settings.max_event_bytes, settings.keep_alive, settings.connect_timeout
         )
-        key = [*map(self._given.get, _KEY_HEADERS), self._scope["query_string"]]
+        key = [*map(self._given.get, forwarding.KEY_HEADERS), self._scope["query_string"]]
         model = request.summary.model_name
         budget = partial(self._proxy.budgets.get, key, self._upstream_name, settings.upstream, model)
         return Turn(request, limits, self._client.watchdog.now, self._reservation.hold, budget)

@@ -14,6 +14,7 @@ from unstall.core.commands import Failure
 from unstall.core.headers import Headers, without_body_headers
 from unstall.core.policy import Mode
 
+KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key")
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding "
     b"upgrade".split()

@@ -8,6 +8,7 @@ from unstall.core.commands import Failure
 from unstall.proxy.forwarding import reply_headers
 from unstall.proxy.pool import Monitor
 
+SLICE_BYTES = 256 * 1024  # The most that is written in one go, in either direction.
 # aiohttp raises a RuntimeError for a read from a connection that has closed.
 BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError)
 

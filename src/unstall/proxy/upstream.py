@@ -20,13 +20,12 @@ from unstall.core.commands import Failure
 from unstall.core.headers import Headers
 from unstall.proxy import pool
 from unstall.proxy.forwarding import Routes, replaced
-from unstall.proxy.response import BROKEN, Response
+from unstall.proxy.response import BROKEN, SLICE_BYTES, Response
 
 type Body = bytes | AsyncIterator[bytes]
 
 _HEADER_BYTES = 64 * 1024
 _READ_BYTES = 64 * 1024  # With about twice this unread, reading pauses, and other streams get their turn.
-_SLICE_BYTES = 256 * 1024
 
 
 class _Unread(Exception):
@@ -45,11 +44,11 @@ class Upstream:
 
     async def send(self, method: str, url: str, headers: Headers, body: Body) -> Response:
         session = self._session or self._open()
-        if isinstance(body, bytes) and len(body) > _SLICE_BYTES:
+        if isinstance(body, bytes) and len(body) > SLICE_BYTES:
             headers = replaced(headers, {b"content-length": b"%d" % len(body)})
         fields = [(name.decode(), value.decode("latin-1")) for name, value in headers]
         while True:  # Only a pooled connection can leave a request unread, and each does so once.
-            data = _slices(body) if isinstance(body, bytes) and len(body) > _SLICE_BYTES else body or None
+            data = _slices(body) if isinstance(body, bytes) and len(body) > SLICE_BYTES else body or None
             try:
                 reply = await session.request(
                     method, URL(url, encoded=True), headers=fields, data=data, allow_redirects=False
@@ -153,8 +152,8 @@ class Sender:
 
 async def _slices(body: bytes) -> AsyncIterator[bytes]:
     """aiohttp would copy a large body whole, to join it to the headers."""
-    for start in range(0, len(body), _SLICE_BYTES):
-        yield body[start : start + _SLICE_BYTES]
+    for start in range(0, len(body), SLICE_BYTES):
+        yield body[start : start + SLICE_BYTES]
         await asyncio.sleep(0)  # An early refusal must be read before a write fails.
 
 

@@ -24,6 +24,7 @@ from unstall.core.outcome import Outcome
 from unstall.core.pacing import MAX_WAITS
 from unstall.core.policy import Policy
 from unstall.core.reader import Reader
+from unstall.proxy.forwarding import KEY_HEADERS
 from unstall.telemetry import har
 from unstall.telemetry.redaction import REDACTED
 from unstall.telemetry.status import words
@@ -31,7 +32,7 @@ from unstall.wire.json import UNREADABLE, dumps
 
 _AS_SET = "as set"
 _HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")  # They change what a request means.
-_KEY_HEADERS = ("x-api-key", "api-key", "x-goog-api-key")
+_KEY_HEADERS = [name.decode() for name in KEY_HEADERS if name != b"authorization"]
 _REQUESTS_A_STEP = 3  # An upstream may refuse two additions of ours before it takes the step itself.
 _SHOWN_CHARS = 200
 
