@@ -22,6 +22,7 @@ class Connection(asyncio.Protocol):
         self._awaits_headers = True
         self._progress = self._checks_stuck = 0
         self._last_seen: tuple[int, int] | None = None
+        self._behind = False  # The client has too much left to read.
         self._on_left: Callable[[], None] | None = None
 
     def __enter__(self) -> None:
@@ -40,6 +41,19 @@ class Connection(asyncio.Protocol):
         self._on_left = on_left
         self._transport.resume_reading()  # The server may have paused it for a large body.
 
+    def write_chunk(self, chunk: bytes, passes: Callable[[bytes], bool] | None) -> bool:
+        """Add `chunk` to a reply that the server is sending in chunks, and return True.
+
+        That needs a client that keeps up, and exactly one chunk, not the last, whose content `passes`.
+        """
+        size, _, content = chunk[:-2].partition(b"\r\n")
+        if not (content and size.lower() == b"%x" % len(content) and chunk.endswith(b"\r\n")):
+            return False
+        if self._behind or self._transport.is_closing() or (passes and not passes(content)):
+            return False
+        self._transport.write(chunk)
+        return True
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._http.connection_made(self._transport)
@@ -50,9 +64,11 @@ class Connection(asyncio.Protocol):
         self._http.data_received(data)
 
     def pause_writing(self) -> None:
+        self._behind = True
         self._http.pause_writing()
 
     def resume_writing(self) -> None:
+        self._behind = False
         self._progress += 1
         self._http.resume_writing()
 

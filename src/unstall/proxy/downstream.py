@@ -3,18 +3,21 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 
-from starlette.types import Receive, Send
+from starlette.types import Receive, Scope, Send
 
 from unstall.config.settings import Settings
 from unstall.core.headers import Headers
 from unstall.proxy.connection import Connection
-from unstall.proxy.response import BROKEN, SLICE_BYTES, Response
+from unstall.proxy.response import SLICE_BYTES, Response
 from unstall.proxy.watchdog import ClientGone, Watchdog
 
 
 class Downstream:
-    def __init__(self, connection: Connection, receive: Receive, send: Send, settings: Settings) -> None:
-        self._connection, self._receive, self._send = connection, receive, send
+    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
+        self._connection: Connection = scope["state"]["connection"]
+        self._receive, self._send = receive, send
+        self._chunked = scope["http_version"] == "1.1"  # The server sends the reply in chunks, unless it has a length.
+        self._body_began = False
         self.watchdog = Watchdog(settings)
         self.began = self.watchdog.now()
         self.body_ended = False
@@ -47,20 +50,24 @@ class Downstream:
 
     async def relay(self, reply: Response, passes: Callable[[bytes], bool] | None = None) -> bytes:
         """Pass pieces on for as long as `passes` allows. Return the first that it refuses, or nothing at the end."""
-        watchdog, send, readany = self.watchdog, self._send, reply.readany
-        while True:  # Every token goes through here, so it makes no call that it can do without.
-            try:
-                piece = await readany()
-            except BROKEN:
-                piece = b""
-            if not (piece := piece or await reply.read()) or (passes and not passes(piece)):
-                return piece
-            watchdog.waiting_for = "write"
-            await send({"type": "http.response.body", "body": piece, "more_body": True})
-            watchdog.waiting_for, watchdog.progress_at = "upstream", watchdog.now()
+        watchdog, write_chunk = self.watchdog, self._connection.write_chunk
+
+        def bypass(chunk: bytes) -> bool:
+            """Most tokens go this way, from socket to socket. To wake a task for each would double their cost."""
+            if written := write_chunk(chunk, passes):
+                watchdog.progress_at = watchdog.now()
+            return written
+
+        while piece := await reply.read(bypass if self._chunked and self._body_began else None):
+            if passes and not passes(piece):
+                break
+            watchdog.progress_at = watchdog.now()
+            await self.write(piece)
+        return piece
 
     async def start(self, status: int, headers: Headers) -> None:
         self.started = True
+        self._chunked &= b"content-length" not in dict(headers)
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
@@ -76,6 +83,7 @@ class Downstream:
             await asyncio.sleep(0)  # Other streams get their turn.
         if data or last:
             await self._send({"type": "http.response.body", "body": data[start:], "more_body": not last})
+            self._body_began = True  # A server may keep the headers until then, and nothing after.
         watchdog.waiting_for = "upstream"
         watchdog.progress_at += watchdog.now() - began
 

@@ -46,7 +46,7 @@ class Exchange:
         self._proxy, self._settings, self._scope = proxy, proxy.settings, scope
         self._given: dict[bytes, bytes] = dict(scope["headers"])
         self._headers = forwarding.request_headers(scope, proxy.settings.add_forwarded)
-        self._client = Downstream(scope["state"]["connection"], receive, send, proxy.settings)
+        self._client = Downstream(scope, receive, send, proxy.settings)
         self._sender = Sender()
         self._reservation = Reservation(proxy.memory)
         self._anthropic = b"anthropic-version" in self._given

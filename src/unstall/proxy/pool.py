@@ -109,6 +109,9 @@ class Monitor(asyncio.Protocol):
         self.reply_kind: Hashable = None  # None keeps the connection from being used again.
         self.request_unread = False  # The upstream had closed the connection before the request reached it.
         self.on_lost: Callable[[bool], None] | None = None  # Is told whether the upstream closed it in good order.
+        # Is offered each read that begins between two chunks of a body, until it refuses one. aiohttp gets the rest.
+        self.bypass: Callable[[bytes], bool] | None = None
+        self._between_chunks = False
         transport.set_protocol(self)
 
     def begin_request(self) -> None:
@@ -132,13 +135,23 @@ class Monitor(asyncio.Protocol):
         if not self._reply_due:
             self._parser = None
 
+    def on_chunk_header(self) -> None:
+        self._between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._between_chunks = True
+
     def on_message_complete(self) -> None:
+        self._between_chunks = False
         if self._parser and self._parser.get_status_code() >= 200:
             self._reply_due, self.idle_since = False, time.monotonic()
             if not self._parser.should_keep_alive():
                 self._parser = None
 
     def data_received(self, data: bytes) -> None:
+        if self.bypass and self._between_chunks and self._parser and self.bypass(data):
+            return None
+        self.bypass = None  # Nothing may overtake these bytes.
         if self._parser and not self._reply_due:
             return self.abort()
         self._answered = True
@@ -147,6 +160,7 @@ class Monitor(asyncio.Protocol):
                 self._parser.feed_data(data)
         except httptools.HttpParserError, httptools.HttpParserUpgrade:
             self._parser = None  # Whether the reply is still of use is for aiohttp to say.
+        self._between_chunks &= data.endswith(b"\n")  # Otherwise the line with the next chunk's size has begun.
         self._inner.data_received(data)
         if self._parser is None and self._transport.is_closing():
             self.abort()  # To close TLS in good order would wait for the upstream.

@@ -1,5 +1,6 @@
 """A reply from the upstream, read piece by piece."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import aiohttp
@@ -19,16 +20,24 @@ class Response:
     def __init__(self, reply: aiohttp.ClientResponse, monitor: Monitor) -> None:
         self.status = reply.status
         self.headers = reply_headers(reply.raw_headers)
-        self.readany = reply.content.readany  # `read`, but it leaves the end and the errors to that.
         self._reply, self._monitor = reply, monitor
         self._rescued = bytearray()  # Taken from aiohttp, and not read yet.
         if not reply.content.is_eof():
             monitor.on_lost = self._on_lost
 
-    async def read(self) -> bytes:
-        """The next piece of the body; empty at its end. Raises `Failure` after the last piece of a broken body."""
+    async def read(self, bypass: Callable[[bytes], bool] | None = None) -> bytes:
+        """The next piece of the body; empty at its end. Raises `Failure` after the last piece of a broken body.
+
+        While this waits, `bypass` may take whole chunks straight from the socket, with their framing.
+        """
+        content = self._reply.content
         try:
-            piece = await self._reply.content.readany()
+            if not (piece := content.read_nowait()) and not content.is_eof():
+                self._monitor.bypass = bypass
+                try:
+                    piece = await content.readany()
+                finally:
+                    self._monitor.bypass = None
         except BROKEN as error:
             error.__traceback__ = None  # aiohttp keeps the error, and with these frames it would keep the request.
             if self._rescued:
