@@ -102,7 +102,7 @@ class Outcome(Struct, frozen=True):
 
     @property
     def attempts(self) -> int:
-        return len(self.bills) or 1
+        return (len(self.bills) or 1) if self.sent else 1
 
     @property
     def cut_short(self) -> bool:

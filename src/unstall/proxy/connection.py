@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, cast
 
 from uvicorn.protocols.http.zttp_impl import ZttpProtocol
@@ -14,9 +13,9 @@ class Connection(asyncio.Protocol):
     """Is cut when its client takes `client_timeout` over a request's headers, or reads nothing for that long."""
 
     def __init__(self, *, client_timeout: float, app_state: dict[str, Any], **options: Any) -> None:
-        self._state = app_state | {"connection": self}  # The application finds it in each request's scope.
+        state = app_state | {"connection": self}  # The application finds it in each request's scope.
         # Unlike httptools, this parser limits the headers, and keeps the body of a request that offers HTTP/2.
-        self._http = ZttpProtocol(app_state=self._state, **options)
+        self._http = ZttpProtocol(app_state=state, **options)
         self._interval = client_timeout / _CHECKS
         self._requests = 0  # Being served.
         self._awaits_headers = True
@@ -77,7 +76,7 @@ class Connection(asyncio.Protocol):
         self._http.connection_lost(exc)
         if self._on_left:
             self._on_left()
-        self._state["connection"] = nullcontext()  # Without the cycle, the connection is freed at once.
+        del self._http  # Without the cycle, the connection is freed at once.
 
     def _check(self) -> None:
         unread = self._transport.get_write_buffer_size()

@@ -1,5 +1,6 @@
 """One request from a client, from its first byte to its outcome: relayed as it is, or driven as a turn."""
 
+import asyncio
 from copy import replace
 from dataclasses import dataclass, field
 from functools import partial
@@ -72,7 +73,8 @@ class Exchange:
             self._reservation.release()
             if self._outcome:
                 outcome = self._outcome.closed(self._upstream_name, client.watchdog.now() - client.began)
-                self._proxy.telemetry.record(outcome, self._given, self._capture)
+                # Under load, records that are made one after another cost less than between replies.
+                asyncio.get_running_loop().call_soon(self._proxy.telemetry.record, outcome, self._given, self._capture)
             self._sender.close()
 
     async def _serve(self) -> None:
