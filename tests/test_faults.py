@@ -49,9 +49,9 @@ def share_reasoning(patch):
 def hide_a_break(patch):
     read = Response.read
 
-    async def read_or_end(self):
+    async def read_or_end(self, bypass=None):
         with contextlib.suppress(Failure):
-            return await read(self)
+            return await read(self, bypass)
         return b""
 
     patch(Response, "read", read_or_end)
