@@ -32,6 +32,8 @@ def speech(workload: Workload, rng: Random, stalled: bool = False) -> Speech:
     thoughts = tokens(rng, workload.thoughts, workload.thought_words)
     if workload.loops and stalled:  # The last 1,500 deltas go round.
         thoughts[-1500:] = thoughts[:30] * 50
+    if stalled:  # A stop in mid-sentence would be taken for a server's cap, which has another ladder.
+        thoughts[-1] += "" if workload.loops else "."
     # The first word is never blank, so that the turn commits at the same event with every seed.
     answers = [] if stalled else ["Well", *tokens(rng, workload.answers - 1)]
     if workload.shape == "inline":
