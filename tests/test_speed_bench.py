@@ -1,5 +1,6 @@
 """The speed benchmark scores a wrong reply as an error, and so a peer cannot win by doing less."""
 
+import asyncio
 import json
 from contextlib import closing
 from dataclasses import replace
@@ -16,6 +17,8 @@ from bench.speed.report import report
 from bench.speed.upstream import Upstream
 from bench.speed.verify import fault
 from bench.speed.workloads import KB, SUITES, Workload, on_each_api
+from tests.harness.proxy import running_proxy
+from unstall.config.settings import Settings
 
 TINY = Workload("", thoughts=4, answers=4, connections=2, seconds=0)
 PLAIN = on_each_api(*(replace(TINY, name=shape, shape=shape) for shape in ("text", "inline", "call")))
@@ -124,3 +127,10 @@ def test_a_request_has_its_size_and_depends_on_the_seed_alone(workload):
     assert len(first) == pytest.approx(workload.size, rel=0.1)
     assert first == again != other
     assert len(json.loads(first)["input" if workload.api == "responses" else "messages"]) > workload.size / (2 * KB)
+
+
+@each([w for w in SUITES["wide"] if w.stall and w.name.endswith("small") and not w.flags])
+async def test_unstall_recovers_the_benchmarks_stalls(workload, upstream, tmp_path):
+    async with running_proxy(Settings(upstream=f"http://127.0.0.1:{upstream.port}/v1", port=0)) as proxy:
+        hop = Hop(PEERS["direct"], proxy.port, tmp_path / "log")
+        assert await asyncio.to_thread(check, workload, hop, upstream, seed=1) == []
