@@ -55,6 +55,10 @@ FAULTS = [
     ({"schema": SCHEMA}, {"text": 'Sure! {"answer": 1}'}, "bad_format", {"text": '{"answer": 42}'}),
     ({"schema": SCHEMA}, {"text": '{"other": 1}'}, "bad_format", {"text": '{"answer": 42}'}),
     *((TOOLS, {"text": text}, "call_as_text", {"calls": [SEND]}) for text in WRITTEN),
+    *(
+        (TOOLS, {"text": text}, "other_role", {"calls": [SEND]})
+        for text in ("user\nWhat is the branch?", '{"sent": true}\n</tool_response>', "<tool_result>It was sent.")
+    ),
     ({**TOOLS, "ran": [SEND]}, {"text": WRITTEN[1]}, "repeat_as_text", {"text": "Sent."}),
     ({**TOOLS, "ran": [("look", "{}")]}, {"text": WRITTEN[1]}, "call_as_text", {"calls": [SEND]}),
     (
@@ -89,7 +93,7 @@ async def test_a_retry_that_fails_a_check_leaves_no_trace_and_is_corrected(
     assert seen.unstall["steps"] == ["nudge", "nudge"] and "REJECTED" not in response.text
     (role, shown), correction = wire.added(upstream.requests[2].json, request)[2:]
     assert (role, correction) == ("assistant", ("user", CORRECTIONS[fault]))
-    assert (bad["calls"][0][0] if "calls" in bad else bad["text"].removesuffix("\n</tool_call>")[-8:]) in shown
+    assert (bad["calls"][0][0] if "calls" in bad else bad["text"].partition("\n</")[0][-8:]) in shown
 
 
 async def test_a_bot_that_has_sent_its_answer_never_sends_it_again(wire, upstream, serve):
@@ -103,6 +107,7 @@ async def test_a_bot_that_has_sent_its_answer_never_sends_it_again(wire, upstrea
     [
         "I used `send` to tell her.",
         "Call send(fd) in C.",
+        "user ann has it. The template puts results in <tool_response></tool_response> tags.",
         '```python\nsend(to="ann")\n```',
         '{"name": "other", "arguments": 1}',
     ],

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from unstall.core import schema
-from unstall.core.markup import WRITTEN_CALLS
+from unstall.core.markup import OTHER_ROLE, WRITTEN_CALLS
 from unstall.core.policy import matches
 from unstall.core.reader import Call, Reader
 from unstall.core.request import Request
@@ -41,6 +41,8 @@ def failed_guard(
             return "bad_format"
     elif written := [call for call in _written_calls(text, request.tool_names) if call.name not in called]:
         return "repeat_as_text" if any(_may_have_run(c, done, repeatable) for c in written) else "call_as_text"
+    elif request.has_tools and OTHER_ROLE.search(text.strip()):
+        return "other_role"
     if request.forced_tool and request.forced_tool not in called:
         return "missing_call"
     if request.forced_tool == "" and not calls and retry.output != "other_output":

@@ -77,7 +77,7 @@ def after_draft(plan: Plan, reader: Reader) -> Plan:
 
 def after_failed_guard(plan: Plan, guard: str, reader: Reader) -> Plan:
     """Repeat the step, and show the model what it wrote."""
-    if plan.continues_thought and not plan.custom_ladder and guard in ("repeated_call", "repeat_as_text"):
+    if plan.continues_thought and not plan.custom_ladder and guard in ("repeated_call", "repeat_as_text", "other_role"):
         # The model has lost its place in the job, which only a nudge can tell it.
         return _next_step(_following(plan, None))
     wrote = [str(reader.text), *(f"I called {call.name} with {call.arguments}" for call in reader.calls())]

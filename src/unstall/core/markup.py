@@ -71,5 +71,9 @@ WRITTEN_CALLS = tuple(
     for pattern in _CALL_MARKUP.values()
 )
 
+# Text in which the model goes on as the user or as a tool. The server has removed the token before the role's name.
+_RESULT_TAG = r"(?:tool_(?:response|result)|function_results)"
+OTHER_ROLE = re.compile(rf"\A(?:(?:user|tool|system)\n|<{_RESULT_TAG}>|\[TOOL_RESULTS\])|</{_RESULT_TAG}>\Z")
+
 ANY_OPENER = "|".join(re.escape(tags.opener) for tags in THINK_TAGS)
 ANY_CLOSER = "|".join(re.escape(tags.closer) for tags in THINK_TAGS if not tags.closes_answers)

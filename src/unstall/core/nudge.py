@@ -32,6 +32,7 @@ CORRECTIONS = {
     # Told to make that call, a model makes it, although it has run.
     "repeat_as_text": f"That call has already run, and its result is above. {NEXT_STEP}",
     "repeated_call": f"That call has already run, and its result is above; do not repeat it. {NEXT_STEP}",
+    "other_role": f"You wrote that yourself; it came from no tool, and not from me. {NEXT_STEP}",
     "unchecked_call": (
         "That call was not run, because it may repeat one that has. "
         "Say what the tool results above show to be done, and what is still to do."

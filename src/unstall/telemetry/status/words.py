@@ -78,6 +78,7 @@ UNRECOVERED = {
     "early_end": Words("The retry would have ended the job too soon, so it was withheld.", "Raise the client's cap, or `max_retries`."),
     "call_as_text": Words("The retry wrote its tool call as text.", f"Check the server's tool parser. {_MORE}"),
     "repeat_as_text": Words("The retry wrote, as text, a call that had already run.", _MORE),
+    "other_role": Words("The retry made up a tool's result or the user's next message.", _MORE),
     "repeated_call": Words("The retry repeated a call that had already run.", "If that is harmless, name the tool in `repeatable_tools`."),
     "unchecked_call": Words("The retry's call might have repeated one in a stored turn that could not be fetched.", "Send the whole history with `store: false`, or name the tool in `repeatable_tools`."),
     "bad_arguments": Words("The retry's tool call was not valid JSON.", _MORE),
