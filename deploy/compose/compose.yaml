@@ -27,7 +27,7 @@ services:
     security_opt: ["no-new-privileges:true"]
 
   gateway:
-    image: litellm/litellm:${LITELLM_VERSION:-v1.117.1}
+    image: litellm/litellm:${LITELLM_VERSION:-v1.116.0}
     command: [--config, /etc/litellm.yaml, --port, "4000"]
     environment:
       LITELLM_MASTER_KEY: ${LITELLM_MASTER_KEY:?set it to the key that clients are to use, starting with sk-}
