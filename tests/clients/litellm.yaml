@@ -4,10 +4,6 @@ model_list:
       model: openai/m
       api_base: os.environ/UPSTREAM
       api_key: unused
-    # Without this, LiteLLM refuses an effort on Responses for a model that it does not know.
-    model_info: {supports_reasoning: true}
-  - model_name: unknown
-    litellm_params: {model: openai/unknown, api_base: os.environ/UPSTREAM, api_key: unused}
   # Takes Responses, and asks the upstream in Chat.
   - model_name: bridged
     litellm_params:

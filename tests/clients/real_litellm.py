@@ -7,10 +7,14 @@ import pytest
 from tests.clients.gateway import KEY
 from tests.clients.model import Model, Move
 from tests.harness.upstream import refusal
-from tests.harness.wires import CHAT_JSON, RESPONSES, RESPONSES_JSON
+from tests.harness.wires import CHAT_JSON, MESSAGES, RESPONSES, RESPONSES_JSON
 from unstall.core import nudge
 
 HEADERS = {"Authorization": f"Bearer {KEY}"}
+
+
+def room(wire):
+    return {"max_tokens": 1000} if wire.path == MESSAGES.path else {}
 
 
 @pytest.fixture
@@ -23,16 +27,17 @@ async def proxy(serve, gateway):
     return await serve(upstream=gateway.origin)
 
 
-async def test_an_effort_that_litellm_refuses_costs_no_generation(upstream, proxy):
+async def test_an_effort_reaches_a_model_that_litellm_does_not_know(upstream, proxy):
     upstream.respond = model = Model(Move(cut=True), Move("42"))
-    request = RESPONSES.request(model="unknown", store=False)
+    request = RESPONSES.request(store=False)
     seen = RESPONSES.read(await proxy.ask(RESPONSES, request, headers=HEADERS))
-    assert (seen.text, seen.unstall["steps"], len(model.asked)) == ("42", ["nudge"], 2)
+    assert (seen.text, seen.unstall["steps"], len(model.asked)) == ("42", ["think_less"], 2)
+    assert upstream.requests[1].json["reasoning"] == {"effort": "none"}
 
 
 async def test_a_retry_that_a_guardrail_refuses_is_not_sent_again(wire, upstream, proxy):
     upstream.respond = model = Model(Move(), Move("42"))  # The guardrail blocks a word of the carried reasoning.
-    await proxy.ask(wire, wire.request(store=False, guardrails=["words"]), headers=HEADERS)
+    await proxy.ask(wire, wire.request(store=False, **room(wire), guardrails=["words"]), headers=HEADERS)
     assert ((await proxy.turn())["reason"], len(model.asked)) == ("status_400", 1)
 
 
@@ -41,7 +46,7 @@ async def test_a_retry_that_a_policy_refuses_is_not_sent_again(wire, upstream, p
     stall = Model(Move())
     upstream.respond = lambda request: refusal("No.", code="content_filter") if stall.asked else stall(request)
 
-    response = await proxy.ask(wire, wire.request(model=model, store=False), headers=HEADERS)
+    response = await proxy.ask(wire, wire.request(model=model, store=False, **room(wire)), headers=HEADERS)
 
     assert (response.status_code, len(upstream.requests)) == (200, 2)
 
