@@ -8,7 +8,7 @@ from functools import partial
 import psutil
 
 from tests.harness.upstream import HANG, Reply, refusal
-from tests.harness.wires import CHAT, CHAT_JSON, RESPONSES, chunk, event
+from tests.harness.wires import CHAT, CHAT_JSON, MESSAGES, RESPONSES, chunk, event
 from tests.stress import MB, Report
 from tests.stress.process import serving
 from tests.stress.stories import ORDERLY, Turn
@@ -52,10 +52,16 @@ def endless_event(turn):
     turn.replies = [Reply([start, *[b"x" * MB] * (ENDLESS // MB), b'"}\n\n'], turn.stall().kind)]
 
 
-def endless_reasoning(turn):
-    words = turn.words("thought", 60)
+def _thinks(turn, words):
+    if turn.wire is MESSAGES:
+        return {"type": "content_block_delta", "index": 0, "delta": {"type": "thinking_delta", "thinking": words}}
     delta = {"type": "response.reasoning_text.delta", "item_id": f"rs_stall-{turn.mark}", "output_index": 0}
-    block = event(chunk(reasoning_content=words) if turn.wire is CHAT else delta | {"delta": words}) * 100
+    return chunk(reasoning_content=words) if turn.wire is CHAT else delta | {"delta": words}
+
+
+def endless_reasoning(turn):
+    """It comes round too seldom to be ended as a loop."""
+    block = b"".join(event(_thinks(turn, f"{turn.words('thought', 60)} {number} ")) for number in range(100))
     turn.replies = [reply := turn.stall()]
     reply.pieces[4:4] = [block] * (ENDLESS // len(block))
 
@@ -97,9 +103,11 @@ BOMBS = {
     "endless event in a retry": (partial(in_retry, endless_event), RESPONSES, 1),
     "endless reasoning, Chat": (endless_reasoning, CHAT, 1),
     "endless reasoning, Responses": (endless_reasoning, RESPONSES, 1),
+    "endless reasoning, Messages": (endless_reasoning, MESSAGES, 1),
     "endless reasoning, buffered": (partial(buffered, endless_reasoning), CHAT, 1),
     "endless reasoning in a retry, Chat": (partial(in_retry, endless_reasoning), CHAT, 1),
     "endless reasoning in a retry, Responses": (partial(in_retry, endless_reasoning), RESPONSES, 1),
+    "endless reasoning in a retry, Messages": (partial(in_retry, endless_reasoning), MESSAGES, 1),
     "endless items": (endless_items, RESPONSES, 1),
 }
 

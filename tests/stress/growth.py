@@ -6,7 +6,7 @@ import json
 import time
 
 from tests.harness.upstream import SSE, Reply
-from tests.harness.wires import CHAT, RESPONSES, chunk, event, events, item_events
+from tests.harness.wires import CHAT, MESSAGES, RESPONSES, chunk, event, events, item_events
 from tests.stress import Report
 from tests.stress.dry import DryRun
 
@@ -17,7 +17,7 @@ _PLACES = ("index", "output_index", "content_index")
 
 def run(repeats=300, only=""):
     slowdowns = {}
-    for wire, in_retry in itertools.product((CHAT, RESPONSES), (False, True)):
+    for wire, in_retry in itertools.product((CHAT, RESPONSES, MESSAGES), (False, True)):
         for name, make in _floods(wire):
             if only in (name := f"{name}, {'retry' if in_retry else 'attempt 1'}"):
                 slowdowns[name] = _slowdown(wire, make, in_retry, repeats)
@@ -50,6 +50,9 @@ def _after_much(wire, parts, count):
     """The same reply, with a long text and many items before whatever repeats."""
     if wire is CHAT:
         return [parts[0], chunk(reasoning_content="word " * 100 * count), *parts[1:]]
+    if wire is MESSAGES:
+        much = {"type": "thinking_delta", "thinking": "word " * 100 * count}
+        return [*parts[:2], {"type": "content_block_delta", "index": 0, "delta": much}, *parts[2:]]
     empty = [part for n in range(count // 4) for part in item_events(n + 9, {"type": "reasoning", "id": f"rs{n}"})]
     return [*parts[:2], *empty, *parts[2:4], parts[4] | {"delta": "word " * 100 * count}, *parts[4:]]
 
