@@ -89,7 +89,9 @@ def take_chat(reading: Reading, event: Any) -> None:
         reading.output["reasoning"] += message.get("reasoning_content") or ""
         reading.output["text"] += message.get("content") or ""
         for call in message.get("tool_calls") or ():
-            reading.output["arguments"] += call["function"]["arguments"]
+            arguments = call["function"]["arguments"]
+            # A gateway may write whole arguments anew.
+            reading.output["arguments"] += arguments if "delta" in choice else encode(decode(arguments)).decode()
         if choice.get("finish_reason"):
             reading.endings.append(choice["finish_reason"])
     if event.get("usage"):
