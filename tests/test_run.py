@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -316,3 +317,15 @@ async def test_claude_code_in_a_worktree_keeps_the_address_of_the_main_checkout(
         "main/.claude/settings.local.json": claude_settings("https://b"),
     }
     assert await agent("claude", files=files) == ["US/https/api.anthropic.com"]
+
+
+async def test_a_turn_that_outlives_the_command_is_counted(upstream):
+    reply = CHAT_JSON.reply(text="42")
+    reply.before = [Path("asked").touch, 0.2]
+    upstream.script(reply)
+    script = '"$@" > /dev/null 2>&1 & while [ ! -e asked ]; do sleep 0.01; done'
+    command = "sh", "-c", script, "sh", *asking(*OPENAI, "k")[1:]
+
+    _, _, errors = await run("run", "--", *command, OPENAI_BASE_URL=f"{upstream.origin}/v1")
+
+    assert "1 turn to" in errors

@@ -1,5 +1,7 @@
 """The proxy of a run. Its upstreams are those that the URLs from `pointing` stand for, and never one from a file."""
 
+import asyncio
+import importlib
 import io
 import os
 import re
@@ -44,8 +46,10 @@ def serve(listener: socket.socket, flags: dict[str, Any], pointer: Pointer, tall
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         with scope["state"]["connection"], tally.request():
             await Exchange(proxy, scope, receive, send).run()
+            await asyncio.sleep(0)  # Its turn is counted in the loop's next round.
 
     connection = partial(Connection, client_timeout=settings.client_timeout)
+    importlib.import_module("unstall.proxy.pool")  # Loads aiohttp while the command starts, not at its first request.
     prepare_process(log)
     Server(app, [listener], lifespan="off", http=connection).run([listener])
 
