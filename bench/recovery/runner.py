@@ -58,7 +58,9 @@ class Runner:
             body = results.parameters.body(replay.api, case.task, cap)
             try:
                 url += apis.APIS[replay.api].PATH
-                response = await self.proxies.client.post(url, json=body, headers=replay.headers)
+                # forge-guardrails promises keep-alive, and closes the connection after a stream.
+                headers = replay.headers | ({"connection": "close"} if strategy.settings is None else {})
+                response = await self.proxies.client.post(url, json=body, headers=headers)
                 reply = apis.read(replay.api, response.raise_for_status().text)
             except (httpx.HTTPError, ValueError) as error:
                 failure = BenchError(f"the proxy failed on {case.task.id} with {strategy.name}: {error!r}")
