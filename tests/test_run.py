@@ -1,6 +1,7 @@
 """`unstall run`, as a real process. A vendor's address is seen only in the CONNECT to an HTTP proxy that refuses it."""
 
 import asyncio
+import io
 import json
 import os
 import re
@@ -14,6 +15,11 @@ from tests.harness.command import run, started
 from tests.harness.terminal import UNSTALL, shell
 from tests.harness.upstream import Upstream, refusal
 from tests.harness.wires import CHAT_JSON
+from unstall.commands.run.proxy import Counting
+from unstall.commands.run.tally import Tally
+from unstall.config.settings import Settings
+from unstall.core.outcome import Outcome
+from unstall.telemetry.logs import make_logger
 
 # Takes triples of a variable, a path and a key, and prints each reply's status and body.
 ASK = """
@@ -317,6 +323,14 @@ async def test_claude_code_in_a_worktree_keeps_the_address_of_the_main_checkout(
         "main/.claude/settings.local.json": claude_settings("https://b"),
     }
     assert await agent("claude", files=files) == ["US/https/api.anthropic.com"]
+
+
+async def test_a_turn_is_counted_before_its_request_is_over():
+    tally = Tally()
+    with tally.request():
+        Counting(make_logger(Settings(), io.StringIO()), tally).report(Outcome("chat", result="healthy"), {}, None)
+
+    assert tally.lines("", []) == ["1 turn to default, no stall."]
 
 
 async def test_a_turn_that_outlives_the_command_is_counted(upstream):

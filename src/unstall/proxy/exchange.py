@@ -1,10 +1,8 @@
 """One request from a client, from its first byte to its outcome: relayed as it is, or driven as a turn."""
 
-import asyncio
 from copy import replace
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 from starlette.types import Receive, Scope, Send
 
@@ -26,7 +24,7 @@ from unstall.proxy.response import Response
 from unstall.proxy.targets import Targets
 from unstall.proxy.upstream import Sender
 from unstall.proxy.watchdog import ClientGone
-from unstall.telemetry.recorder import Telemetry
+from unstall.telemetry.recorder import Capture, Telemetry
 from unstall.telemetry.tape import Tape
 from unstall.wire.json import dumps
 
@@ -53,7 +51,7 @@ class Exchange:
         self._anthropic = b"anthropic-version" in self._given
         self._api = forwarding.watched_api(scope["method"], scope["path"], anthropic=self._anthropic)
         self._outcome: Outcome | None = None
-        self._capture: tuple[Tape, Path] | None = None
+        self._capture: Capture | None = None
         self._upstream_name = ""
 
     async def run(self) -> None:
@@ -73,8 +71,7 @@ class Exchange:
             self._reservation.release()
             if self._outcome:
                 outcome = self._outcome.closed(self._upstream_name, client.watchdog.now() - client.began)
-                # Under load, records that are made one after another cost less than between replies.
-                asyncio.get_running_loop().call_soon(self._proxy.telemetry.record, outcome, self._given, self._capture)
+                self._proxy.telemetry.report(outcome, self._given, self._capture)
             self._sender.close()
 
     async def _serve(self) -> None:

@@ -1,5 +1,6 @@
 """Turns each outcome into a log line, metrics and the status page's figures, and a stalled turn's into a capture."""
 
+import asyncio
 import traceback
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,8 @@ from unstall.telemetry.status.history import History
 from unstall.telemetry.tape import Shelf, Tape
 lazy from unstall.telemetry.captures import Captures
 
+type Capture = tuple[Tape, Path]  # A stalled turn's tape, and the folder for it.
+
 _WENT_WRONG = ("exhausted", "failed", "error")
 
 
@@ -23,8 +26,12 @@ class Telemetry:
         self.history = History(self.metrics)
         self.shelf = Shelf()
 
-    def record(self, outcome: Outcome, headers: dict[bytes, bytes], capture: tuple[Tape, Path] | None = None) -> None:
-        """`headers` are the client's. `capture` is a stalled turn's tape, and the folder for it."""
+    def report(self, outcome: Outcome, headers: dict[bytes, bytes], capture: Capture | None) -> None:
+        """Record a turn in the loop's next round. Under load, records cost less in a row than between replies."""
+        asyncio.get_running_loop().call_soon(self.record, outcome, headers, capture)
+
+    def record(self, outcome: Outcome, headers: dict[bytes, bytes], capture: Capture | None = None) -> None:
+        """`headers` are the client's."""
         self.history.before_counting(outcome)
         self.metrics.record(outcome)
         fields = line.fields(outcome, headers)

@@ -1,6 +1,5 @@
 """The proxy of a run. Its upstreams are those that the URLs from `pointing` stand for, and never one from a file."""
 
-import asyncio
 import importlib
 import io
 import os
@@ -12,6 +11,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from starlette.types import Receive, Scope, Send
+from structlog.typing import FilteringBoundLogger
 
 from unstall.commands.run.pointing import Pointer
 from unstall.commands.run.tally import Tally
@@ -28,7 +28,7 @@ from unstall.proxy.incoming import MemoryLimit
 from unstall.proxy.server import Server, prepare_process
 from unstall.proxy.targets import Target, Targets
 from unstall.telemetry.logs import make_logger
-from unstall.telemetry.recorder import Telemetry
+from unstall.telemetry.recorder import Capture, Telemetry
 
 _VIA = re.compile(r"(https?)/([^/]+)(.*)", re.DOTALL)
 _CA_VARIABLES = ("NODE_EXTRA_CA_CERTS", "CODEX_CA_CERTIFICATE", "REQUESTS_CA_BUNDLE")
@@ -39,14 +39,12 @@ def serve(listener: socket.socket, flags: dict[str, Any], pointer: Pointer, tall
     # Standard error is the command's, unless this very command line asks for a log.
     log = make_logger(settings, None if "log_level" in flags else _Nowhere())
     targets, memory = Destinations(settings, pointer, tally), MemoryLimit(settings.max_held_total_bytes)
-    telemetry = _Counting(log)
-    telemetry.tally, tally.writes = tally, bool(settings.capture) or "log_level" in flags
-    proxy = Proxy(settings, targets, telemetry, memory)
+    tally.writes = bool(settings.capture) or "log_level" in flags
+    proxy = Proxy(settings, targets, Counting(log, tally), memory)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         with scope["state"]["connection"], tally.request():
             await Exchange(proxy, scope, receive, send).run()
-            await asyncio.sleep(0)  # Its turn is counted in the loop's next round.
 
     connection = partial(Connection, client_timeout=settings.client_timeout)
     importlib.import_module("unstall.proxy.pool")  # Loads aiohttp while the command starts, not at its first request.
@@ -102,12 +100,15 @@ class Destinations(Targets):
         return Failure(400, "not_sent", why)
 
 
-class _Counting(Telemetry):
-    tally: Tally
+class Counting(Telemetry):
+    def __init__(self, log: FilteringBoundLogger, tally: Tally) -> None:
+        super().__init__(log)
+        self._tally = tally
 
-    def record(self, outcome: Outcome, *args: Any, **options: Any) -> None:
-        super().record(outcome, *args, **options)
-        self.tally.count(outcome)
+    def report(self, outcome: Outcome, headers: dict[bytes, bytes], capture: Capture | None) -> None:
+        """At once: the run can end as soon as its last request has."""
+        self.record(outcome, headers, capture)
+        self._tally.count(outcome)
 
 
 class _Nowhere(io.StringIO):
