@@ -377,6 +377,11 @@ def _object(arguments):
         return arguments
 
 
+def thinking_delta(thinking):
+    """More reasoning for the first block of a Messages reply."""
+    return {"type": "content_block_delta", "index": 0, "delta": {"type": "thinking_delta", "thinking": thinking}}
+
+
 def block_events(index, block):
     kind = block["type"]
     if kind == "thinking":

@@ -8,7 +8,7 @@ from functools import partial
 import psutil
 
 from tests.harness.upstream import HANG, Reply, refusal
-from tests.harness.wires import CHAT, CHAT_JSON, MESSAGES, RESPONSES, chunk, event
+from tests.harness.wires import CHAT, CHAT_JSON, MESSAGES, RESPONSES, chunk, event, thinking_delta
 from tests.stress import MB, Report
 from tests.stress.process import serving
 from tests.stress.stories import ORDERLY, Turn
@@ -54,7 +54,7 @@ def endless_event(turn):
 
 def _thinks(turn, words):
     if turn.wire is MESSAGES:
-        return {"type": "content_block_delta", "index": 0, "delta": {"type": "thinking_delta", "thinking": words}}
+        return thinking_delta(words)
     delta = {"type": "response.reasoning_text.delta", "item_id": f"rs_stall-{turn.mark}", "output_index": 0}
     return chunk(reasoning_content=words) if turn.wire is CHAT else delta | {"delta": words}
 

@@ -6,7 +6,7 @@ import json
 import time
 
 from tests.harness.upstream import SSE, Reply
-from tests.harness.wires import CHAT, MESSAGES, RESPONSES, chunk, event, events, item_events
+from tests.harness.wires import CHAT, MESSAGES, RESPONSES, chunk, event, events, item_events, thinking_delta
 from tests.stress import Report
 from tests.stress.dry import DryRun
 
@@ -51,8 +51,7 @@ def _after_much(wire, parts, count):
     if wire is CHAT:
         return [parts[0], chunk(reasoning_content="word " * 100 * count), *parts[1:]]
     if wire is MESSAGES:
-        much = {"type": "thinking_delta", "thinking": "word " * 100 * count}
-        return [*parts[:2], {"type": "content_block_delta", "index": 0, "delta": much}, *parts[2:]]
+        return [*parts[:2], thinking_delta("word " * 100 * count), *parts[2:]]
     empty = [part for n in range(count // 4) for part in item_events(n + 9, {"type": "reasoning", "id": f"rs{n}"})]
     return [*parts[:2], *empty, *parts[2:4], parts[4] | {"delta": "word " * 100 * count}, *parts[4:]]
 
