@@ -27,6 +27,7 @@ import json, os, sys, urllib.request as http
 for variable, path, key in zip(*[iter(sys.argv[1:])] * 3):
     body = json.dumps({"model": "m", "messages": [{"role": "user", "content": "6 x 7?"}]}).encode()
     headers = {"authorization": f"Bearer {key}"} | ({"anthropic-version": "1"} if "ANTHROPIC" in variable else {})
+    headers |= json.loads(os.environ.get("MORE_HEADERS", "{}"))
     try:
         reply = http.urlopen(http.Request(os.environ[variable] + path, body, headers))
     except http.HTTPError as error:
@@ -108,6 +109,44 @@ async def test_with_no_variable_a_vendor_gets_its_own_keys_and_no_other(outside)
     assert seen(outside) == [("api.openai.com:443", None), ("api.anthropic.com:443", None)]
     assert [line[:3] for line in out.splitlines()] == ["502", "502", "400", "400", "400"]
     assert "not sent to api.openai.com" in errors and "--upstream" in errors
+
+
+@pytest.mark.parametrize(
+    ("asked", "more"),
+    [
+        ((*OPENAI, "sk-proj-1"), {"Helicone-Auth": "Bearer gateways"}),
+        ((*OPENAI, "sk-proj-1"), {"x-api-key": "gateways"}),
+        ((*ANTHROPIC, "sk-ant-1"), {"cf-aig-authorization": "Bearer gateways"}),
+        ((*ANTHROPIC, "sk-ant-1"), {"authorization": "Bearer gateways", "x-api-key": "sk-ant-1"}),
+    ],
+)
+async def test_with_no_variable_a_gateways_key_does_not_reach_the_vendor(outside, asked, more):
+    _, out, errors = await run("run", *asking(*asked), MORE_HEADERS=json.dumps(more))
+
+    assert (out[:3], seen(outside)) == ("400", [])
+    assert f"its header {next(iter(more)).lower()} " in errors and "gateways" not in out + errors
+
+
+@pytest.mark.parametrize(
+    ("asked", "more", "host"),
+    [
+        ((*OPENAI, "sk-proj-1"), {"Idempotency-Key": "1", "x-api-key": "", "x-author": "A"}, "api.openai.com"),
+        ((*OPENAI, "a.login"), {"chatgpt-account-id": "1", "x-codex-turn-token": "1"}, "chatgpt.com"),
+        ((*ANTHROPIC, "sk-ant-1"), {"x-api-key": "sk-ant-1"}, "api.anthropic.com"),
+    ],
+)
+async def test_with_no_variable_a_vendors_own_headers_pass(outside, asked, more, host):
+    await run("run", *asking(*asked), MORE_HEADERS=json.dumps(more))
+    assert seen(outside) == [(f"{host}:443", None)]
+
+
+async def test_a_gateways_key_goes_to_the_address_that_was_given(upstream):
+    upstream.script(CHAT_JSON.reply(text="42"))
+    variables = {"OPENAI_BASE_URL": f"{upstream.origin}/v1", "MORE_HEADERS": '{"Helicone-Auth": "gateways"}'}
+
+    await run("run", *asking(*OPENAI, "sk-proj-1"), **variables)
+
+    assert [request.headers["helicone-auth"] for request in upstream.requests] == ["gateways"]
 
 
 async def test_upstream_takes_only_the_vendor_that_is_in_use(other, outside):

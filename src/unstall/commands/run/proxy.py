@@ -76,14 +76,14 @@ class Destinations(Targets):
         return self._target(self._pointer.overrides.get(name) or self._own(VENDORS[name], headers), f"/to/{name}"), rest
 
     def _own(self, vendor: Vendor, headers: dict[bytes, bytes]) -> str:
-        """The command may have had another default, which our variable has displaced. Only the key can tell."""
-        for address in vendor.addresses:
-            if any(re.search(address.pattern, headers.get(name, b"")) for name in address.headers):
+        """The command may have had another default, which our variable has displaced. Only its keys can tell."""
+        why = "its key is not for there"
+        if address := next((each for each in vendor.addresses if each.has_key_in(headers)), None):
+            if not (header := address.foreign_credential(headers)):
                 return address.url
+            why = f"its header {header} seems to hold a gateway's key"
         host, variable = urlsplit(vendor.url).hostname, vendor.variables[0]
-        raise self._refusal(
-            f"a request was not sent to {host}, as its key is not for there; give --upstream URL or set {variable}"
-        )
+        raise self._refusal(f"a request was not sent to {host}, as {why}; give --upstream URL or set {variable}")
 
     def _target(self, url: str, prefix: str) -> Target:
         if (url, prefix) not in self._known:

@@ -1,6 +1,10 @@
 """Where the SDKs send their requests, and how they are told otherwise."""
 
+import re
 from typing import NamedTuple
+
+_CREDENTIAL = rb"(^|[-_])(auth|authorization|(api)?key|token|secret|password)$"
+_NO_GATEWAYS = rb"(x-)?(openai|oai|chatgpt|codex|anthropic|claude|stainless)-|(x-)?idempotency-key$"
 
 
 class Address(NamedTuple):
@@ -9,6 +13,21 @@ class Address(NamedTuple):
     url: str
     headers: tuple[bytes, ...]
     pattern: bytes  # Of one of these headers' values.
+    login: tuple[bytes, ...] = ()  # Further headers that hold the vendor's credentials, in any form.
+
+    def has_key_in(self, headers: dict[bytes, bytes]) -> bool:
+        return any(self._is_key(name, headers.get(name, b"")) for name in self.headers)
+
+    def foreign_credential(self, headers: dict[bytes, bytes]) -> str | None:
+        """The name of a header such as `Helicone-Auth`. A gateway takes its own key there, beside the vendor's."""
+        for name, value in headers.items():
+            is_credential = value and re.search(_CREDENTIAL, name) and not re.match(_NO_GATEWAYS, name)
+            if is_credential and name not in self.login and not self._is_key(name, value):
+                return name.decode("latin-1")
+        return None
+
+    def _is_key(self, name: bytes, value: bytes) -> bool:
+        return name in self.headers and bool(re.search(self.pattern, value))
 
 
 class Vendor(NamedTuple):
@@ -25,7 +44,8 @@ OPENAI = Vendor(
     ("OPENAI_API_KEY",),
     "https://api.openai.com/v1",
     (
-        Address("https://chatgpt.com/backend-api/codex", (b"chatgpt-account-id",), b"."),  # Codex, when signed in.
+        # Codex, when signed in.
+        Address("https://chatgpt.com/backend-api/codex", (b"chatgpt-account-id",), b".", (b"authorization",)),
         Address("https://api.openai.com/v1", (b"authorization",), rb"\bsk-(proj-|svcacct-|admin-|\S*T3BlbkFJ)"),
     ),
 )
