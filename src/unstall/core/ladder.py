@@ -7,6 +7,7 @@ from typing import Any
 
 from unstall.core import nudge, refusals
 from unstall.core.carry import Carry, breaks_off, defused, trimmed, without_last_fragment
+from unstall.core.markup import without_made_up_reply
 from unstall.core.plan import Plan
 from unstall.core.policy import Cause, Step
 from unstall.core.reader import Reader
@@ -80,7 +81,10 @@ def after_failed_guard(plan: Plan, guard: str, reader: Reader) -> Plan:
     if plan.continues_thought and not plan.custom_ladder and guard in ("repeated_call", "repeat_as_text", "other_role"):
         # The model has lost its place in the job, which only a nudge can tell it.
         return _next_step(_following(plan, None))
-    wrote = [str(reader.text), *(f"I called {call.name} with {call.arguments}" for call in reader.calls())]
+    text = str(reader.text)
+    if guard != "other_role":  # Only that correction tells the model not to believe it.
+        text = without_made_up_reply(text)
+    wrote = [text, *(f"I called {call.name} with {call.arguments}" for call in reader.calls())]
     shown = defused(trimmed("\n".join(wrote), _SHOWN_CHARS)).strip()
     return _following(
         plan,

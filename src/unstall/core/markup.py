@@ -73,7 +73,16 @@ WRITTEN_CALLS = tuple(
 
 # Text in which the model goes on as the user or as a tool. The server has removed the token before the role's name.
 _RESULT_TAG = r"(?:tool_(?:response|result)|function_results)"
-OTHER_ROLE = re.compile(rf"\A(?:(?:user|tool|system)\n|<{_RESULT_TAG}>|\[TOOL_RESULTS\])|</{_RESULT_TAG}>\Z")
+_ROLE_START = rf"(?:(?:user|tool|system)\n|<{_RESULT_TAG}>|\[TOOL_RESULTS\])"
+OTHER_ROLE = re.compile(rf"\A{_ROLE_START}|</{_RESULT_TAG}>\Z")
+_CALL_END = r"[}\]]|</(?:tool_call|function|function_calls|invoke)>"
+_OTHER_ROLE_AFTER_CALL = re.compile(rf"({_CALL_END})\s{{0,9}}{_ROLE_START}")
 
 ANY_OPENER = "|".join(re.escape(tags.opener) for tags in THINK_TAGS)
 ANY_CLOSER = "|".join(re.escape(tags.closer) for tags in THINK_TAGS if not tags.closes_answers)
+
+
+def without_made_up_reply(text: str) -> str:
+    """A server does not stop a model at a call that it failed to parse, so the model may answer that call itself."""
+    found = _OTHER_ROLE_AFTER_CALL.search(text)
+    return text[: found.end(1)] if found else text
