@@ -12,6 +12,7 @@ from tests.stress.dry import DryRun
 
 FACTOR = 8
 MAX_SLOWDOWN = 2.5  # For each repeat, in a reply that is `FACTOR` times as long. Quadratic work comes near `FACTOR`.
+_THOUGHT = "Hm."
 _PLACES = ("index", "output_index", "content_index")
 
 
@@ -37,7 +38,7 @@ def _floods(wire):
     """Yields a name and `make(count)`, which gives the events of a reply with `count` repeats."""
     known = []
     for output in ({"text": "<think>a</think>"}, {"text": "\n"}, {"text": "a", "calls": [("run", "{}")]}):
-        parts = events(wire.reply("Hm.", id="r", **output).body)
+        parts = events(wire.reply(_THOUGHT, id="r", **output).body)
         for at, fresh in itertools.product(range(len(parts)), ((), ("id", "item_id"), _PLACES)):
             if (repeat := ("calls" in output, _renewed(parts[at], fresh, 7))) in known:
                 continue
@@ -48,12 +49,13 @@ def _floods(wire):
 
 def _after_much(wire, parts, count):
     """The same reply, with a long text and many items before whatever repeats."""
+    much = "".join(f"{number} " for number in range(10**6, 10**6 + 60 * count))
     if wire is CHAT:
-        return [parts[0], chunk(reasoning_content="word " * 100 * count), *parts[1:]]
+        return [parts[0], chunk(reasoning_content=much), *parts[1:]]
     if wire is MESSAGES:
-        return [*parts[:2], thinking_delta("word " * 100 * count), *parts[2:]]
+        return [*parts[:2], thinking_delta(much), *parts[2:]]
     empty = [part for n in range(count // 4) for part in item_events(n + 9, {"type": "reasoning", "id": f"rs{n}"})]
-    return [*parts[:2], *empty, *parts[2:4], parts[4] | {"delta": "word " * 100 * count}, *parts[4:]]
+    return [*parts[:2], *empty, *parts[2:4], parts[4] | {"delta": much}, *parts[4:]]
 
 
 def _seconds(wire, parts, in_retry):
@@ -62,8 +64,9 @@ def _seconds(wire, parts, in_retry):
     body, script = json.dumps(wire.request(tools=["run"])).encode(), iter(replies)
     gc.disable()  # Its passes over our own input would count as growth.
     began = time.process_time()
-    DryRun(wire, body, lambda _: (next(script), False), {"max_retries": 1})
+    outcome = DryRun(wire, body, lambda _: (next(script), False), {"max_retries": 1}).outcome
     gc.enable()
+    assert outcome.cause != "loop", "the flood was ended as a loop, and so was not read"
     return time.process_time() - began
 
 
@@ -72,6 +75,8 @@ def _repeated(parts, at, fresh, count):
 
 
 def _renewed(value, fresh, number):
+    if value == _THOUGHT:
+        return f"{value} {number}"  # Or it would be ended as a loop.
     if isinstance(value, list):
         return [_renewed(each, fresh, number) for each in value]
     if not isinstance(value, dict):
