@@ -3,8 +3,9 @@
 import re
 from typing import NamedTuple
 
+# Narrower than what a capture blanks out, because a match here refuses the request.
 _CREDENTIAL = rb"(^|[-_])(auth|authorization|(api)?key|token|secret|password)$"
-_NO_GATEWAYS = rb"(x-)?(openai|oai|chatgpt|codex|anthropic|claude|stainless)-|(x-)?idempotency-key$"
+_VENDORS_OWN = rb"(x-)?(openai|oai|chatgpt|codex|anthropic|claude|stainless)-|(x-)?idempotency-key$"
 
 
 class Address(NamedTuple):
@@ -21,7 +22,7 @@ class Address(NamedTuple):
     def foreign_credential(self, headers: dict[bytes, bytes]) -> str | None:
         """The name of a header such as `Helicone-Auth`. A gateway takes its own key there, beside the vendor's."""
         for name, value in headers.items():
-            is_credential = value and re.search(_CREDENTIAL, name) and not re.match(_NO_GATEWAYS, name)
+            is_credential = value and re.search(_CREDENTIAL, name) and not re.match(_VENDORS_OWN, name)
             if is_credential and name not in self.login and not self._is_key(name, value):
                 return name.decode("latin-1")
         return None
